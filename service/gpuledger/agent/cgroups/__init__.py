@@ -1,0 +1,1 @@
+"""Confining a claim's processes, and denying them every GPU but their own."""

@@ -1,0 +1,13 @@
+"""Why an agent will not start."""
+
+
+class CannotStart(Exception):
+    """The message tells the operator what to change."""
+
+
+class CannotEnforce(CannotStart):
+    pass
+
+
+class NoGpus(CannotStart):
+    """The machine has no NVIDIA card at all, as against one whose driver is in trouble."""

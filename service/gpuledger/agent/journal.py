@@ -1,0 +1,87 @@
+"""What the agent must still know after a crash. These shapes are a stored format.
+
+Records are renamed into place but not synced. They need to outlive the agent, not the machine:
+a power cut ends the tasks too, and the service still knows which claims were this agent's.
+"""
+
+import logging
+import os
+import secrets
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+
+from gpuledger.agent.cgroups.cgroup import Cgroup
+from gpuledger.agent.processes import Process
+from gpuledger.core.fields import AgentReason
+from gpuledger.core.requests import Checkpoint, CommandReport, RunningClaim
+
+T = TypeVar("T")
+
+logger = logging.getLogger(__name__)
+
+
+class Record(msgspec.Struct):
+    """One claim. It is written before its cgroup is made, and removed after its release."""
+
+    claim: RunningClaim
+    boot_id: str
+    cgroup: Cgroup
+    assigned: bool = False  # until then, no command has been let go in it
+    anchor: Process | None = None  # the claim ends with this process
+    guests: list[Process] = []  # other commands that joined
+    unreported: list[CommandReport] = []  # guests' ends that the service has yet to hear of
+    cause: AgentReason | None = None
+
+
+class Journal:
+    def __init__(self, directory: Path) -> None:
+        self._directory = directory
+        # Tells this agent from one on another machine that was given the same node name.
+        self.supervisor = self._read("supervisor.json", str) or self._new_supervisor()
+        self.seen = self._read("seen.json", Checkpoint)
+
+    def records(self) -> list[Record]:
+        names = sorted(path.name for path in self._directory.glob("claim-*.json"))
+        return [record for name in names if (record := self._read(name, Record))]
+
+    def save(self, record: Record) -> None:
+        self._write(f"claim-{record.claim.id}.json", record)
+
+    def forget(self, record: Record) -> None:
+        (self._directory / f"claim-{record.claim.id}.json").unlink(missing_ok=True)
+
+    def witness(self, seen: Checkpoint) -> None:
+        """Remember how far the log reached, to notice if it ever loses that."""
+        if seen != self.seen:
+            self.seen = seen
+            try:
+                self._write("seen.json", seen)
+            except OSError as error:
+                logger.error("cannot write the journal", extra={"reason": error})
+
+    def _new_supervisor(self) -> str:
+        supervisor = secrets.token_hex(8)
+        self._write("supervisor.json", supervisor, sync=True)
+        return supervisor
+
+    def _read(self, name: str, type_: type[T]) -> T | None:
+        path = self._directory / name
+        try:
+            return msgspec.json.decode(path.read_bytes(), type=type_)
+        except FileNotFoundError:
+            return None
+        except (msgspec.DecodeError, UnicodeError) as error:
+            logger.warning("setting a damaged file aside", extra={"file": path, "reason": error})
+            path.replace(path.with_suffix(".damaged"))
+            return None
+
+    def _write(self, name: str, value: object, *, sync: bool = False) -> None:
+        draft = self._directory / "draft"
+        with draft.open("wb") as file:
+            file.write(msgspec.json.encode(value))
+            if sync:
+                file.flush()
+                os.fsync(file.fileno())
+        draft.replace(self._directory / name)

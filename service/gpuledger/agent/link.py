@@ -1,0 +1,92 @@
+"""Keeping the service and this node in step: report, then heartbeats and a long poll."""
+
+import asyncio
+import logging
+import random
+from contextlib import suppress
+from time import monotonic
+
+from gpuledger.agent.errors import CannotStart
+from gpuledger.agent.journal import Journal
+from gpuledger.agent.service import Service
+from gpuledger.agent.supervisor import Supervisor
+from gpuledger.client.errors import CallFailed, Refused, Unreachable
+from gpuledger.core.requests import Checkpoint
+from gpuledger.core.views import Assignments, Pulse
+
+RETRY_SECONDS = 0.5
+PATIENCE_SECONDS = 3
+
+logger = logging.getLogger(__name__)
+
+
+class Link:
+    def __init__(self, service: Service, journal: Journal, supervisor: Supervisor) -> None:
+        self.in_step = asyncio.Event()
+        self._service = service
+        self._journal = journal
+        self._supervisor = supervisor
+        self._trouble: str | None = None
+        self._ever_reported = False
+
+    async def require_in_step(self) -> None:
+        """Ride out a restart of the service, but not an outage."""
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self.in_step.wait(), PATIENCE_SECONDS)
+        if not self.in_step.is_set():
+            raise Unreachable(self._trouble or "the service has not answered yet")
+
+    async def run(self) -> None:
+        while True:
+            try:
+                await self._spell()
+            except CallFailed as error:
+                unwelcome = isinstance(error, Refused) and error.status in (401, 403)
+                if unwelcome and not self._ever_reported and not self._supervisor.tasks:
+                    raise CannotStart(f"the service refuses this agent: {error}") from None
+                self._note(error)
+            self.in_step.clear()
+            await asyncio.sleep(RETRY_SECONDS * random.uniform(0.2, 1))  # not a fleet at once
+
+    async def _spell(self) -> None:
+        """From one report until another is needed. After any failure, one is."""
+        try:
+            pulse = await self._service.report(self._supervisor.report())
+        except Refused as error:
+            if error.status not in (409, 422):
+                raise
+            # The node stays closed, but the tasks that it has must still be able to end.
+            self._note(error)
+            pulse = await self._service.heartbeat()
+            self._supervisor.follow(await self._service.assignments(None, 0), ())
+            await asyncio.sleep(min(pulse.interval, 2))
+            return
+        if self._trouble or not self._ever_reported:
+            logger.info("in step with the service", extra={"position": pulse.position})
+        self._trouble, self._ever_reported = None, True
+        self.in_step.set()
+
+        after = None
+        while self._accept(pulse):
+            due = monotonic() + pulse.interval
+            while (wait := due - monotonic()) > 0:
+                running = self._supervisor.running()
+                assignments = await self._service.assignments(after, wait)
+                complete = self._supervisor.follow(assignments, running)
+                if not (self._accept(assignments) and complete):
+                    return
+                after = assignments.position
+            pulse = await self._service.heartbeat()
+            for task in list(self._supervisor.tasks.values()):
+                await task.report_commands()
+
+    def _accept(self, answer: Pulse | Assignments) -> bool:
+        """A service that wants a report may have another log, so what we saw must stand."""
+        if not answer.report_needed:
+            self._journal.witness(Checkpoint(answer.position, answer.hash, answer.time))
+        return not answer.report_needed
+
+    def _note(self, error: CallFailed) -> None:
+        if str(error) != self._trouble:
+            logger.warning("out of step with the service; tasks run on", extra={"reason": error})
+        self._trouble = str(error)

@@ -1,0 +1,105 @@
+"""Processes named so that a reused PID is never mistaken for them."""
+
+import asyncio
+import os
+import signal
+from collections.abc import Iterator
+from contextlib import suppress
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+from time import CLOCK_BOOTTIME, clock_gettime
+
+from msgspec import Struct
+
+_GONE = (FileNotFoundError, ProcessLookupError)
+_STATE, _PARENT, _THREADS, _START_TIME = 0, 1, 17, 19  # among the fields after the name
+
+
+class Process(Struct, frozen=True):
+    pid: int
+    started: int  # clock ticks after boot
+
+    @classmethod
+    def find(cls, pid: int) -> "Process | None":
+        stat = _stat(pid)
+        return cls(pid, int(stat[_START_TIME])) if stat else None
+
+    @property
+    def name(self) -> str:
+        return f"{self.pid}-{self.started}"
+
+    def is_alive(self) -> bool:
+        stat = _stat(self.pid)
+        if not stat or int(stat[_START_TIME]) != self.started:
+            return False
+        # A process whose main thread has ended shows as a zombie while its others run on.
+        return stat[_STATE] not in (b"Z", b"X") or int(stat[_THREADS]) > 1
+
+    def runs_as(self, uid: int) -> bool:
+        with suppress(*_GONE):
+            status = Path(f"/proc/{self.pid}/status").read_bytes()
+            effective = status.partition(b"\nUid:")[2].split()[1]
+            return int(effective) == uid and self.is_alive()
+        return False
+
+    def lineage(self) -> Iterator["Process"]:
+        """This process, its parent, and so on up."""
+        pid = self.pid
+        while stat := _stat(pid):
+            yield Process(pid, int(stat[_START_TIME]))
+            pid = int(stat[_PARENT])
+
+    def family(self) -> list["Process"]:
+        """This process and its descendants."""
+        found = [self] if self.is_alive() else []
+        for member in found:  # grows as it goes
+            with suppress(*_GONE):
+                for listing in Path(f"/proc/{member.pid}/task").glob("*/children"):
+                    found += filter(None, map(Process.find, map(int, listing.read_text().split())))
+        return found
+
+    def send(self, number: signal.Signals) -> None:
+        with suppress(PermissionError, ProcessLookupError):
+            if (pidfd := self._open()) is not None:
+                try:
+                    signal.pidfd_send_signal(pidfd, number)
+                finally:
+                    os.close(pidfd)
+
+    async def ended(self) -> None:
+        if (pidfd := self._open()) is None:
+            return
+        loop, done = asyncio.get_running_loop(), asyncio.Event()
+        loop.add_reader(pidfd, done.set)
+        try:
+            await done.wait()
+        finally:
+            loop.remove_reader(pidfd)
+            os.close(pidfd)
+
+    def _open(self) -> int | None:
+        if not self.is_alive():
+            return None
+        try:
+            pidfd = os.pidfd_open(self.pid)
+        except ProcessLookupError:
+            return None
+        if self.is_alive():  # only now is it certain whom the descriptor names
+            return pidfd
+        os.close(pidfd)
+        return None
+
+
+def boot_id() -> str:
+    return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+
+
+def boot_time() -> datetime:
+    return datetime.now(UTC) - timedelta(seconds=clock_gettime(CLOCK_BOOTTIME))
+
+
+def _stat(pid: int) -> list[bytes]:
+    try:
+        return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+    except _GONE:
+        return []

@@ -1,0 +1,52 @@
+"""The calls that the agent makes to the service."""
+
+from urllib.parse import quote
+
+from gpuledger.client.asynchronous import AsyncClient
+from gpuledger.client.endpoint import Endpoint, route
+from gpuledger.core import requests as rq
+from gpuledger.core.protocol import NODE_HEADER, USER_HEADER
+from gpuledger.core.views import Assignments, ClaimView, Pulse
+
+
+class Service:
+    def __init__(self, endpoint: Endpoint, node: str) -> None:
+        self.node = node
+        # The header makes even an admin's token no more than this node's agent.
+        self.client = AsyncClient(endpoint, {NODE_HEADER: node})
+
+    async def report(self, report: rq.Report) -> Pulse:
+        path = route("/v1/nodes/{}/report", self.node)
+        return await self.client.call("POST", path, Pulse, report, timeout=30)
+
+    async def heartbeat(self) -> Pulse:
+        return await self.client.call("POST", route("/v1/nodes/{}/heartbeat", self.node), Pulse)
+
+    async def assignments(self, after: int | None, wait: float) -> Assignments:
+        path = route("/v1/assignments", node=self.node, after=after, wait=f"{wait:.3f}")
+        return await self.client.call("GET", path, Assignments, timeout=wait + 10)
+
+    async def reserve(self, request: rq.ClaimRequest, login: str) -> ClaimView:
+        headers = acting_as(login)
+        return await self.client.call("POST", "/v1/claims", ClaimView, request, headers=headers)
+
+    async def claim(self, claim: str) -> ClaimView:
+        return await self.client.call("GET", route("/v1/claims/{}", claim), ClaimView)
+
+    async def assign(self, claim: str, request: rq.AssignRequest) -> ClaimView:
+        return await self._tell(claim, "assign", request)
+
+    async def end_command(self, claim: str, report: rq.CommandReport) -> ClaimView:
+        return await self._tell(claim, "commands", report)
+
+    async def release(self, claim: str, request: rq.ReleaseRequest) -> ClaimView:
+        return await self._tell(claim, "release", request)
+
+    async def _tell(self, claim: str, action: str, body: rq.Body) -> ClaimView:
+        return await self.client.call(
+            "POST", route("/v1/claims/{}/{}", claim, action), ClaimView, body
+        )
+
+
+def acting_as(login: str) -> dict[str, str]:
+    return {USER_HEADER: quote(login, safe="")}

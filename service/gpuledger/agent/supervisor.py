@@ -1,0 +1,231 @@
+"""All the claims that this node runs: starting commands in them, and following the service."""
+
+import asyncio
+import logging
+from collections.abc import Collection
+from datetime import UTC, datetime
+from typing import NamedTuple
+from weakref import WeakValueDictionary
+
+from msgspec.structs import replace
+
+from gpuledger.agent import processes
+from gpuledger.agent.cgroups.cgroup import Cgroup, claim_around
+from gpuledger.agent.cgroups.rules import rules_for
+from gpuledger.agent.journal import Journal, Record
+from gpuledger.agent.processes import Process
+from gpuledger.agent.protocol import Start, Started
+from gpuledger.agent.service import Service
+from gpuledger.agent.task import Task
+from gpuledger.core.errors import Conflict, Forbidden, TooMany
+from gpuledger.core.fields import WHOLE, thousandths
+from gpuledger.core.requests import MAX_RUNNING, AssignRequest, Inventory, Report, RunningClaim
+from gpuledger.core.views import Assignments, ClaimView
+
+logger = logging.getLogger(__name__)
+
+
+class Peer(NamedTuple):
+    """The caller on the socket, as the kernel names it."""
+
+    process: Process
+    uid: int
+    login: str
+
+
+class Supervisor:
+    def __init__(
+        self, service: Service, journal: Journal, root: Cgroup, inventory: Inventory, grace: float
+    ) -> None:
+        self.tasks: dict[str, Task] = {}
+        self._service = service
+        self._journal = journal
+        self._root = root
+        self._inventory = inventory
+        self._grace = grace
+        self._boot_id = processes.boot_id()
+        self._watchers: set[asyncio.Task[None]] = set()
+        self._turns = WeakValueDictionary[str, asyncio.Lock]()
+
+    def recover(self) -> None:
+        """Take up what an earlier agent left. Its tasks and their rules have carried on."""
+        for record in self._journal.records():
+            task = self._add(record)
+            if record.boot_id != self._boot_id and not task.has_ended:
+                record.cause, record.anchor, record.guests = "reboot", None, []
+                task.update(ended_at=processes.boot_time())  # the latest that it can have ended
+            if not task.has_ended and record.cgroup.exists():
+                try:  # the cards may have other minor numbers by now
+                    record.cgroup.create(rules_for(self._inventory, record.claim.gpus))
+                except OSError as error:
+                    logger.error("cannot renew rules", extra={"claim": task.id, "reason": error})
+            self._watch(task)
+
+    async def close(self) -> None:
+        """Stop watching. The tasks run on."""
+        for watcher in self._watchers:
+            watcher.cancel()
+        await asyncio.gather(*self._watchers, return_exceptions=True)
+
+    async def start(self, peer: Peer, start: Start) -> Started:
+        self._refuse_nesting(peer.process)
+        if start.request:
+            if len(self.tasks) >= MAX_RUNNING // 2:  # the rest is room for starts under way
+                raise TooMany(f"this node already runs {len(self.tasks)} claims")
+            claim = await self._service.reserve(replace(start.request, transient=True), peer.login)
+        else:
+            claim = await self._service.claim(start.claim or "")
+            self._check_joining(claim, peer.login)
+        async with self._turns.setdefault(claim.id, asyncio.Lock()):
+            if task := self.tasks.get(claim.id):
+                if claim.supervisor and claim.enforcement != task.record.cgroup.enforcement:
+                    raise Conflict(f"this agent no longer enforces with {claim.enforcement}")
+                self._join(task, peer)
+            else:
+                claim = await self._begin(claim, peer, start.program)
+        return Started(claim, peer.process.name)
+
+    def report(self) -> Report:
+        claims = tuple(task.record.claim for task in self.tasks.values() if task.record.assigned)
+        journal = self._journal
+        return Report(
+            self._inventory, self._root.enforcement, journal.supervisor, claims, journal.seen
+        )
+
+    def running(self) -> set[str]:
+        return {t.id for t in self.tasks.values() if t.record.assigned and not t.has_ended}
+
+    def follow(self, assignments: Assignments, running_before: Collection[str]) -> bool:
+        """Act on the service's view. False if it lacks something that only a report can give it.
+
+        A claim's absence never stops it: the log may have been restored from a backup.
+        """
+        for claim in assignments.claims:
+            if task := self.tasks.get(claim.id) or self._adopt(claim):
+                if claim.state == "releasing":
+                    task.stop(_why_ending(claim))
+                elif claim.supervisor and claim.expires_at != task.record.claim.expires_at:
+                    task.update(expires_at=claim.expires_at)
+        complete = not any(task.unknown_to_service for task in self.tasks.values())
+        for hold in assignments.holds:
+            if task := self.tasks.get(hold.claim):
+                task.stop(f"is over, {hold.reason}")
+            elif hold.supervisor == self._journal.supervisor:
+                complete = False  # a report that omits the claim lifts its hold
+        known = {c.id for c in assignments.claims} | {hold.claim for hold in assignments.holds}
+        return complete and self.running().intersection(running_before) <= known
+
+    async def _begin(self, claim: ClaimView, peer: Peer, program: str) -> ClaimView:
+        """Journal, rules, move, assign: after a crash at any step, nothing is left unowned."""
+        task = self._add(self._record(claim, program))
+        record = task.record
+        record.anchor = peer.process if claim.transient else None
+        try:
+            self._check_gpus(claim)
+            self._join(task, peer)
+            request = AssignRequest(record.cgroup.enforcement, self._journal.supervisor, program)
+            claim = await self._service.assign(claim.id, request)
+            if (claim.supervisor, claim.enforcement) != (request.supervisor, request.enforcement):
+                raise Conflict(f"claim {claim.id} is in the hands of another agent of this name")
+            record.claim = _running(claim, record.cgroup, program)
+            self._journal.save(replace(record, assigned=True))
+            record.assigned = True
+        finally:
+            self._watch(task)
+        logger.info("assigned", extra={"claim": claim.id, "owner": claim.owner})
+        return claim
+
+    def _join(self, task: Task, peer: Peer) -> None:
+        record = task.record
+        if task.stopping.is_set() or record.cause in ("not_started", "reboot") or task.has_ended:
+            raise Conflict(f"claim {task.id} is ending, or its last start failed; try again")
+        task.add_command(peer.process)
+        record.cgroup.create(rules_for(self._inventory, record.claim.gpus))
+        record.cgroup.admit(peer.process, peer.uid)
+
+    def _adopt(self, claim: ClaimView) -> Task | None:
+        """A claim that is provably ours, though the journal has no record of it."""
+        if not claim.supervisor or claim.id in self._turns:
+            return None
+        record = self._record(claim, claim.program)
+        if claim.supervisor != self._journal.supervisor and not record.cgroup.exists():
+            return None
+        record.assigned, record.cause = True, "lost"
+        task = self._add(record)
+        task.update()
+        self._watch(task)
+        return task
+
+    def _refuse_nesting(self, process: Process) -> None:
+        """Moving it would take it out of the claim that it is in, and out of those rules."""
+        lineage = set(process.lineage())
+        outer = claim_around(process) or next(
+            (task.id for task in self.tasks.values() if lineage.intersection(task.commands())), None
+        )
+        if outer:
+            raise Conflict(f"this already runs inside claim {outer}; claims cannot be nested")
+
+    def _check_joining(self, claim: ClaimView, login: str) -> None:
+        if claim.owner != login:
+            raise Forbidden(f"claim {claim.id} belongs to {claim.owner}, not to {login}")
+        if claim.node != self._service.node:
+            raise Conflict(f"claim {claim.id} is on node {claim.node}; run it there")
+        if claim.state not in ("reserved", "assigned"):
+            raise Conflict(f"claim {claim.id} is {claim.state} ({claim.release_reason})")
+
+    def _check_gpus(self, claim: ClaimView) -> None:
+        """What this node really has and runs comes before what the service believes."""
+        here = {gpu.uuid for gpu in self._inventory.gpus}
+        live = [task.record.claim for task in self.tasks.values() if not task.has_ended]
+        for gpu in claim.gpus:
+            if gpu.uuid not in here:
+                raise Conflict(f"GPU {gpu.uuid} is no longer in this node")
+            if sum(thousandths(one.share) for one in live if gpu.uuid in one.gpus) > WHOLE:
+                raise Conflict(f"GPU {gpu.uuid} is still in use by another task; try again")
+
+    def _record(self, claim: ClaimView, program: str | None) -> Record:
+        cgroup = self._root.of_claim(claim.id)
+        return Record(_running(claim, cgroup, program), self._boot_id, cgroup)
+
+    def _add(self, record: Record) -> Task:
+        task = self.tasks[record.claim.id] = Task(record, self._journal, self._service, self._grace)
+        return task
+
+    def _watch(self, task: Task) -> None:
+        async def watch() -> None:
+            while True:
+                try:
+                    await task.supervise()
+                    break
+                except Exception:  # giving up would leave its GPUs taken for good
+                    logger.exception("cannot supervise a task", extra={"claim": task.id})
+                    await asyncio.sleep(5)
+            del self.tasks[task.id]
+
+        watcher = asyncio.create_task(watch())
+        self._watchers.add(watcher)
+        watcher.add_done_callback(self._watchers.discard)
+
+
+def _running(claim: ClaimView, cgroup: Cgroup, program: str | None) -> RunningClaim:
+    return RunningClaim(
+        id=claim.id,
+        task=claim.task,
+        owner=claim.owner,
+        gpus=tuple(gpu.uuid for gpu in claim.gpus),
+        enforcement=cgroup.enforcement,
+        reserved_at=claim.reserved_at,
+        assigned_at=claim.assigned_at or datetime.now(UTC),
+        expires_at=claim.expires_at,
+        worker=claim.worker,
+        project=claim.project,
+        share=claim.share,
+        transient=claim.transient,
+        program=program,
+    )
+
+
+def _why_ending(claim: ClaimView) -> str:
+    if claim.release_reason == "expired":
+        return "has reached its time limit"
+    return f"was released ({claim.note})" if claim.note else "was released"

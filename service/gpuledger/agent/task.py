@@ -1,0 +1,201 @@
+"""One claim on this node, from its first command until the service has its release."""
+
+import asyncio
+import logging
+import signal
+from collections.abc import Callable
+from contextlib import suppress
+from datetime import UTC, datetime, timedelta
+from time import monotonic
+from typing import Any
+
+from msgspec.structs import replace
+
+from gpuledger.agent.journal import Journal, Record
+from gpuledger.agent.processes import Process
+from gpuledger.agent.protocol import EXIT_REPLY_SECONDS, Exit, Exited
+from gpuledger.agent.service import Service
+from gpuledger.client.errors import CallFailed, Refused
+from gpuledger.core.errors import Conflict, TooMany
+from gpuledger.core.requests import CommandReport, ReleaseRequest
+from gpuledger.core.times import show_duration
+
+STATUS_SECONDS = 1.0  # how long a release waits for `run` to report the exit status
+RETRY_SECONDS = 0.5
+LATE = timedelta(seconds=2)  # a release told later than this carries its true time
+MAX_UNREPORTED = 1000
+
+logger = logging.getLogger(__name__)
+
+
+class Task:
+    def __init__(self, record: Record, journal: Journal, service: Service, grace: float) -> None:
+        self.record = record
+        self.id = record.claim.id
+        self.warning: str | None = None
+        self.stopping = asyncio.Event()
+        self.unknown_to_service = False
+        self._journal = journal
+        self._service = service
+        self._grace = grace
+        self._awaited = set[str]()  # commands whose `run` has yet to report their exit status
+        self._told = asyncio.Event()  # the release has been tried at least once
+        self._released = False
+        self._reporting = asyncio.Lock()
+
+    @property
+    def has_ended(self) -> bool:
+        return self.record.claim.ended_at is not None
+
+    def commands(self) -> list[Process]:
+        return [*filter(None, [self.record.anchor]), *self.record.guests]
+
+    def add_command(self, process: Process) -> None:
+        record = self.record
+        if process != record.anchor:
+            record.guests = [*filter(Process.is_alive, record.guests), process]
+        self._awaited = {process.name, *(self._awaited & {c.name for c in self.commands()})}
+        self._journal.save(record)
+
+    def update(self, **changes: Any) -> None:
+        """Change what we would report of the claim. A full disk must not keep a GPU taken."""
+        self.record.claim = replace(self.record.claim, **changes)
+        try:
+            self._journal.save(self.record)
+        except OSError as error:
+            logger.error("cannot write the journal", extra={"claim": self.id, "reason": error})
+
+    def stop(self, reason: str | None) -> None:
+        """End the claim's processes. Only the service's explicit word may lead here."""
+        if not self.stopping.is_set():
+            grace = show_duration(self._grace)
+            self.warning = reason and f"claim {self.id} {reason}: SIGTERM now, SIGKILL in {grace}"
+            self.stopping.set()
+
+    async def command_ended(self, report: Exit) -> Exited:
+        anchor = self.record.anchor
+        if any(c.name == report.command and c.is_alive() for c in self.commands()):
+            raise Conflict("that command is still running")
+        self._awaited.discard(report.command)
+        if anchor and anchor.name == report.command:
+            self.update(exit_status=report.exit_status)
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._told.wait(), EXIT_REPLY_SECONDS)
+            if not self.has_ended:
+                return Exited("emptying", self.warning)
+            return Exited("recorded" if self._released else "deferred", self.warning)
+
+        if len(self.record.unreported) >= MAX_UNREPORTED:
+            raise TooMany("too many exit statuses are waiting for the service")
+        self.record.unreported.append(CommandReport(report.program, report.exit_status))
+        self.update()
+        with suppress(TimeoutError, CallFailed):
+            await asyncio.wait_for(asyncio.shield(self.report_commands()), EXIT_REPLY_SECONDS)
+        return Exited("deferred" if self.record.unreported else "recorded", self.warning)
+
+    async def report_commands(self) -> None:
+        async with self._reporting:
+            while self.record.unreported:
+                try:
+                    await self._service.end_command(self.id, self.record.unreported[0])
+                except CallFailed as error:
+                    if not (isinstance(error, Refused) and error.status == 409):  # it is released
+                        return
+                del self.record.unreported[0]
+                if not self._released:
+                    self.update()
+
+    async def supervise(self) -> None:
+        """Returns once the claim is empty, the service knows it, and nothing of it is left."""
+        if not self.has_ended:
+            await self._until_over()
+            await self._empty()
+        # A claim that the caller made beforehand is not lost to them because our start failed.
+        if self.record.assigned or self.record.claim.transient:
+            await _until(lambda: not self._awaited or not self.record.assigned, STATUS_SECONDS)
+            await self._release()
+        self._journal.forget(self.record)
+
+    async def _until_over(self) -> None:
+        if not self.record.assigned:
+            self.record.cause = "not_started"
+            await _until(self._is_empty, STATUS_SECONDS)  # let the caller read why, and leave
+            return
+        endings = [asyncio.create_task(job) for job in (self.stopping.wait(), self._own_end())]
+        try:
+            await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            for ending in endings:
+                ending.cancel()
+        if self.stopping.is_set():
+            self._signal(signal.SIGTERM)
+            self._signal(signal.SIGCONT)  # a stopped process would sleep through its grace
+            await _until(self._is_empty, self._grace)
+        self.stop(None)
+
+    async def _own_end(self) -> bool:
+        if self.record.anchor:
+            await self.record.anchor.ended()
+            self.record.cause = "exited"
+        elif self.record.claim.transient:  # its record was lost, and with it the anchor
+            await _until(self._is_empty)
+        else:
+            await asyncio.Event().wait()  # it outlives its commands
+        return True
+
+    async def _empty(self) -> None:
+        def emptied() -> bool:
+            self.record.cgroup.kill()
+            self._signal(signal.SIGKILL)
+            return self._is_empty() and self.record.cgroup.remove()
+
+        if not await _until(emptied, 10):
+            logger.warning(
+                "a killed task will not end; its GPUs stay taken", extra={"claim": self.id}
+            )
+            await _until(emptied)
+        self.update(ended_at=datetime.now(UTC))
+
+    async def _release(self) -> None:
+        while not self._released:
+            await self.report_commands()
+            claim = self.record.claim
+            late = claim.ended_at and datetime.now(UTC) - claim.ended_at > LATE
+            request = ReleaseRequest(
+                cause=self.record.cause,
+                exit_status=claim.exit_status,
+                occurred_at=claim.ended_at if late else None,
+            )
+            try:
+                await self._service.release(self.id, request)
+                self._released = True
+            except CallFailed as error:
+                self.unknown_to_service = isinstance(error, Refused) and error.status == 404
+                self._released = self.unknown_to_service and not self.record.assigned
+            self._told.set()
+            if not self._released:
+                await asyncio.sleep(RETRY_SECONDS)
+        logger.info("released", extra={"claim": self.id, "cause": self.record.cause})
+
+    def _is_empty(self) -> bool:
+        return self.record.cgroup.is_empty() and not any(map(Process.is_alive, self.commands()))
+
+    def _signal(self, number: signal.Signals) -> None:
+        cgroup = self.record.cgroup
+        if cgroup.directories:
+            processes = {*cgroup.members(), *self.commands()}
+        else:
+            processes = {member for command in self.commands() for member in command.family()}
+        for process in processes:
+            process.send(number)
+
+
+async def _until(condition: Callable[[], bool], seconds: float = float("inf")) -> bool:
+    """Poll, quickly at first: v1 has no event for a cgroup's becoming empty."""
+    deadline, pause = monotonic() + seconds, 0.001
+    while not condition():
+        if monotonic() >= deadline:
+            return False
+        await asyncio.sleep(min(pause, deadline - monotonic()))
+        pause = min(pause * 1.5, 0.2)
+    return True

@@ -1,0 +1,138 @@
+"""`reserve`, `extend` and `release`."""
+
+from collections.abc import Iterator
+from datetime import UTC, datetime
+from typing import Any
+
+import click
+
+from gpuledger.cli import connect, options
+from gpuledger.cli.output import count, print_json, say, tell
+from gpuledger.client.blocking import Client
+from gpuledger.client.endpoint import route
+from gpuledger.client.errors import Refused
+from gpuledger.core.errors import NotFound
+from gpuledger.core.requests import ExtendRequest, LiftRequest, ReleaseRequest
+from gpuledger.core.times import show_duration
+from gpuledger.core.views import ClaimView, TaskView
+
+claim_or_task = click.argument("name", metavar="CLAIM|TASK", envvar="GPULEDGER_CLAIM")
+
+
+@click.command()
+@options.demand
+@click.option("--node", metavar="NAME", help="On this node.")
+@click.option("--owner", metavar="NAME", help="For someone else. Admins only.")
+@click.option("--lease", is_flag=True, help="Assign it at once, with no enforcement.")
+@options.as_json
+def reserve(lease: bool, as_json: bool, **demand: Any) -> None:
+    """Hold GPUs for commands to come, and print the claim's id.
+
+    Without --for, the claim ends in 60 s unless `run --claim` has joined it by then.
+
+    \b
+    claim=$(gpuledger reserve --gpus 2 --for 8h)
+    gpuledger run --claim $claim -- python train.py
+    """
+    request = options.claim_request(**demand)
+    client = connect.client(privileged=request.owner is not None)
+    claim = client.call("POST", "/v1/claims", ClaimView, request)
+    if lease:
+        claim = client.call("POST", route("/v1/claims/{}/assign", claim.id), ClaimView)
+    if as_json:
+        print_json(claim)
+        return
+    say(claim.id)
+    kind = "simulated GPU" if any(gpu.simulated for gpu in claim.gpus) else "GPU"
+    tell(f"{count(len(claim.gpus), kind)} on {claim.node} for {claim.owner}; {_end(claim)}.")
+    if lease:
+        tell(
+            f"Nothing is enforced. Set CUDA_VISIBLE_DEVICES={','.join(g.uuid for g in claim.gpus)}"
+        )
+    else:
+        tell(f"Use it with: gpuledger run --claim {claim.id} -- COMMAND")
+
+
+@click.command()
+@claim_or_task
+@click.option("--for", "duration", required=True, metavar="DURATION", type=options.DURATION)
+@options.as_json
+def extend(name: str, duration: float, as_json: bool) -> None:
+    """Make a claim last at least this long from now.
+
+    \b
+    gpuledger extend 5f0c2a9e41b7d3c8 --for 2h
+    """
+    request = options.body(ExtendRequest, duration=duration)
+    for claim in _change(connect.client(), name, "extend", request):
+        print_json(claim) if as_json else say(f"claim {claim.id}: {_end(claim)}")
+
+
+@click.command()
+@claim_or_task
+@click.option("--reason", metavar="TEXT", help="Why, for the record.")
+@click.option("--wait", is_flag=True, help="Return only once the GPUs are free.")
+@click.option(
+    "--force", is_flag=True, help="Do not wait for the agent. Admins only; needs --reason."
+)
+@click.option("--lift", is_flag=True, help="Offer again the GPUs that --force left withheld.")
+@options.as_json
+def release(
+    name: str, reason: str | None, wait: bool, force: bool, lift: bool, as_json: bool
+) -> None:
+    """Give a claim's GPUs back, ending whatever runs in it."""
+    if (force or lift) and not (reason or "").strip():
+        raise click.UsageError("--force and --lift need a --reason")
+    client = connect.client(privileged=force or lift)
+    if lift and not force:
+        changed = find(client, name)
+    else:
+        changed = list(
+            _change(
+                client, name, "release", options.body(ReleaseRequest, reason=reason, force=force)
+            )
+        )
+    for claim in changed:
+        if lift:
+            request = options.body(LiftRequest, reason=reason)
+            claim = client.call("POST", route("/v1/claims/{}/lift", claim.id), ClaimView, request)
+        while wait and claim.state != "released":
+            path = route("/v1/claims/{}", claim.id, after=claim.position, wait=60)
+            claim = client.get(path, ClaimView)
+        print_json(claim) if as_json else say(f"claim {claim.id} {_outcome(claim, lift)}")
+
+
+def find(client: Client, name: str) -> list[ClaimView]:
+    """The claim with this id, or else the claims of this task."""
+    try:
+        return [client.get(route("/v1/claims/{}", name), ClaimView)]
+    except Refused as error:
+        if error.status != 404:
+            raise
+    try:
+        pages = client.pages(route("/v1/tasks/{}", name), TaskView)
+        return [claim for page in pages for claim in page.claims]
+    except Refused as error:
+        if error.status != 404:
+            raise
+    raise NotFound(f"there is no claim or task {name}; `gpuledger status` lists the live ones")
+
+
+def _change(client: Client, name: str, action: str, request: object) -> Iterator[ClaimView]:
+    claims = find(client, name)
+    for claim in [claim for claim in claims if claim.state != "released"] or claims[-1:]:
+        yield client.call("POST", route("/v1/claims/{}/{}", claim.id, action), ClaimView, request)
+
+
+def _end(claim: ClaimView) -> str:
+    if claim.expires_at is None:
+        return "it has no time limit"
+    return f"it ends in {show_duration((claim.expires_at - datetime.now(UTC)).total_seconds())}"
+
+
+def _outcome(claim: ClaimView, lifted: bool) -> str:
+    if claim.state == "releasing":
+        return f"is releasing: its GPUs are free once the agent on {claim.node} has emptied it"
+    if claim.release_reason == "forced" and claim.supervisor and not lifted:
+        return "is released; its GPUs are withheld until its agent reports, or you --lift that"
+    return "is released"

@@ -1,0 +1,46 @@
+"""Which way a command reaches the service, and as whom."""
+
+import os
+from pathlib import Path
+
+from gpuledger.cli import places
+from gpuledger.client.blocking import Client
+from gpuledger.client.endpoint import Endpoint
+from gpuledger.client.errors import Unreachable
+
+NO_AGENT = "no agent runs on this machine; start one with `gpuledger up`, or set GPULEDGER_SOCKET"
+
+
+def client(*, privileged: bool = False) -> Client:
+    """As the environment says, or else through the local agent as this login.
+
+    A caller on the agent's socket is never an admin. So for what only an admin or an auditor may
+    do, the first admin token comes before the agent, if this user can read it.
+    """
+    url, token = _setting("URL"), _setting("TOKEN")
+    if not url and not token:
+        has_admin_token = _setting("ADMIN_TOKEN") or places.AdminFiles(places.data_dir()).token()
+        if not (privileged and has_admin_token) and (socket := places.agent_socket()):
+            return Client(Endpoint(socket=socket))
+        if not has_admin_token:
+            raise Unreachable(
+                f"{NO_AGENT}; for a service elsewhere, GPULEDGER_URL and GPULEDGER_TOKEN"
+            )
+    return Client(service(url, token, _setting("CA_FILE"), places.data_dir()))
+
+
+def service(url: str | None, token: str | None, ca_file: str | None, data_dir: Path) -> Endpoint:
+    files = places.AdminFiles(data_dir)
+    local_url = files.url()
+    url = (url or local_url or places.DEFAULT_URL).rstrip("/")
+    # The token on disk goes to the service that made it, and to no other.
+    is_local = url.replace("//localhost:", "//127.0.0.1:") == local_url
+    token = token or _setting("ADMIN_TOKEN") or (files.token() if is_local else None)
+    endpoint = Endpoint(url, token, ca_file)
+    if not token:
+        raise Unreachable(f"there is no token for {url}; set GPULEDGER_TOKEN")
+    return endpoint
+
+
+def _setting(name: str) -> str | None:
+    return os.environ.get(f"GPULEDGER_{name}", "").strip() or None

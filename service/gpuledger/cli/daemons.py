@@ -1,0 +1,155 @@
+"""`up`, `serve` and `agent`, and their settings. launch.py runs them."""
+
+import re
+import socket
+from pathlib import Path
+from typing import Any
+
+import click
+import msgspec
+
+from gpuledger.cli import options, places
+from gpuledger.cli.options import DURATION, parsed_by, setting
+from gpuledger.core.errors import Invalid
+from gpuledger.core.fields import NodeName
+from gpuledger.core.times import parse_duration
+
+_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+
+
+def _address(text: str) -> tuple[str, int]:
+    found = re.fullmatch(r"(?:(?:\[(.+)\]|([^:]*)):)?([0-9]{1,5})", text.strip())
+    if not found or int(found[3]) > 65535:
+        raise Invalid(f"{text!r} is not HOST:PORT, such as {places.DEFAULT_LISTEN} or [::1]:7420")
+    return found[1] or found[2] or "127.0.0.1", int(found[3])
+
+
+def _cgroup_name(text: str) -> str:
+    name = text.strip("/")
+    if not all(re.fullmatch(r"\w[\w.@-]{0,99}", part, re.ASCII) for part in name.split("/")):
+        raise Invalid(f"{text!r} is not a cgroup's name: use letters, digits, '.', '_' and '-'")
+    return name
+
+
+def _timeout(text: str) -> float:
+    if (seconds := parse_duration(text)) < 0.5:
+        raise Invalid("it must be at least half a second")
+    return seconds
+
+
+_shared = options.together(
+    options.data_dir,
+    setting(
+        "--log-format",
+        type=click.Choice(["auto", "text", "json"]),
+        default="auto",
+        help="auto is text on a terminal, and JSON lines elsewhere.",
+    ),
+)
+_service = options.together(
+    setting(
+        "--listen",
+        metavar="HOST:PORT",
+        type=parsed_by(_address),
+        default=places.DEFAULT_LISTEN,
+        show_default=True,
+    ),
+    options.database,
+    setting(
+        "--node-timeout",
+        metavar="DURATION",
+        type=parsed_by(_timeout),
+        default="30s",
+        show_default=True,
+        help="A node that is not heard for this long is silent.",
+    ),
+    setting("--tls-cert", type=_FILE, help="Serve HTTPS with this PEM certificate chain."),
+    setting("--tls-key", type=_FILE, help="Its key, if that is in another file."),
+)
+_node = options.together(
+    setting(
+        "--node",
+        metavar="NAME",
+        type=parsed_by(lambda name: msgspec.convert(name, NodeName)),
+        default=socket.gethostname,
+        help="[default: the host's name]",
+    ),
+    setting("--simulate", metavar="N", type=click.IntRange(0, 254), help="Make up N GPUs."),
+    setting(
+        "--inventory", type=_FILE, help="Simulate the GPUs in saved `nvidia-smi -q -x` output."
+    ),
+    setting(
+        "--enforce",
+        type=click.Choice(["auto", "v1", "v2", "none"]),
+        default="auto",
+        show_default=True,
+        help="Which cgroups deny other tasks' GPUs.",
+    ),
+    setting(
+        "--cgroup",
+        metavar="NAME",
+        type=parsed_by(_cgroup_name),
+        default="gpuledger",
+        show_default=True,
+        help="Our root in each cgroup hierarchy.",
+    ),
+    setting(
+        "--socket",
+        metavar="PATH",
+        type=click.Path(dir_okay=False, path_type=Path),
+        default=places.default_socket,
+        help=f"For local users.  [default: {places.SYSTEM_SOCKET}, or a user's own without root]",
+    ),
+    setting(
+        "--grace",
+        metavar="DURATION",
+        type=DURATION,
+        default="30s",
+        show_default=True,
+        help="From SIGTERM to SIGKILL, when a running claim is released or expires.",
+    ),
+)
+
+
+@click.command()
+@_service
+@_node
+@_shared
+def up(**settings: Any) -> None:
+    """Start the service and this machine's agent together.
+
+    With no NVIDIA card it simulates eight GPUs, and without root it enforces nothing. It says so.
+
+    \b
+    gpuledger up
+    gpuledger up --database postgresql://gpuledger@localhost/gpuledger
+    """
+    from gpuledger.cli import launch
+
+    launch.run(launch.up, settings)
+
+
+@click.command()
+@_service
+@_shared
+def serve(**settings: Any) -> None:
+    """Start the service that keeps the ledger.
+
+    The first admin token is GPULEDGER_ADMIN_TOKEN, or else one that is made in the data directory.
+    """
+    from gpuledger.cli import launch
+
+    launch.run(launch.serve, settings)
+
+
+@click.command()
+@setting("--url", metavar="URL", help=f"The service.  [default: {places.DEFAULT_URL}]")
+@setting("--token-file", type=_FILE, help="Holds this node's token, instead of GPULEDGER_TOKEN.")
+@setting("--ca-file", type=_FILE, help="Trust this CA for the service's certificate.")
+@_node
+@_shared
+def agent(**settings: Any) -> None:
+    """Start a node's agent, which confines its tasks. It needs root."""
+    from gpuledger.cli import launch
+
+    launch.run(launch.agent, settings)

@@ -1,0 +1,129 @@
+"""Options that several commands share."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+from zoneinfo import ZoneInfo
+
+import click
+import msgspec
+
+from gpuledger.cli import places
+from gpuledger.core.errors import Invalid
+from gpuledger.core.fields import explain
+from gpuledger.core.requests import ClaimRequest
+from gpuledger.core.times import parse_duration, parse_zone
+
+T = TypeVar("T")
+Command = TypeVar("Command", bound=Callable[..., Any])
+
+
+def together(*decorators: Callable[[Any], Any]) -> Callable[[Command], Command]:
+    def decorate(command: Command) -> Command:
+        for decorator in reversed(decorators):
+            command = decorator(command)
+        return command
+
+    return decorate
+
+
+def parsed_by(parse: Callable[[str], T]) -> Callable[[Any], T]:
+    """A parser of ours as an option's type."""
+
+    def convert(value: Any) -> T:
+        try:
+            return parse(value) if isinstance(value, str) else value
+        except (Invalid, msgspec.ValidationError) as error:
+            raise click.BadParameter(explain(error)) from None
+
+    return convert
+
+
+def setting(name: str, *more: str, **attributes: Any) -> Callable[[Command], Command]:
+    """An option that is also a GPULEDGER_* variable."""
+    variable = "GPULEDGER_" + name.removeprefix("--").replace("-", "_").upper()
+    return click.option(name, *more, envvar=variable, show_envvar=True, **attributes)
+
+
+def body(type_: type[T], **fields: Any) -> T:
+    """A request, checked here as the service would check it."""
+    given = {name: value for name, value in fields.items() if value is not None}
+    try:
+        return msgspec.convert(given, type_)
+    except msgspec.ValidationError as error:
+        raise click.UsageError(explain(error).replace("`$.", "`")) from None
+
+
+def claim_request(gpus: int | None, gpu_ids: str | None, **fields: Any) -> ClaimRequest:
+    ids = None if gpu_ids is None else gpu_ids.replace(",", " ").split()
+    return body(ClaimRequest, gpus=1 if gpus is None and not ids else gpus, gpu_ids=ids, **fields)
+
+
+def output_format(as_json: bool, as_csv: bool) -> str:
+    if as_json and as_csv:
+        raise click.UsageError("give --json or --csv, not both")
+    return "json" if as_json else "csv" if as_csv else "table"
+
+
+def _local_zone() -> ZoneInfo:
+    from tzlocal import get_localzone_name
+
+    try:
+        return parse_zone(get_localzone_name() or "UTC")
+    except (LookupError, ValueError, Invalid):  # a zone with no name; the output says UTC
+        return ZoneInfo("UTC")
+
+
+DURATION = parsed_by(parse_duration)
+
+as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+as_json_or_csv = together(as_json, click.option("--csv", "as_csv", is_flag=True, help="Print CSV."))
+zone = setting(
+    "--tz",
+    "zone",
+    metavar="ZONE",
+    type=parsed_by(parse_zone),
+    default=_local_zone,
+    help="Read and show times in this zone, such as Europe/Berlin, instead of the local one.",
+)
+period = together(
+    click.option("--from", "start", metavar="TIME", help="Such as 2026-11-03 or '2h ago'."),
+    click.option("--to", "end", metavar="TIME", help="Exclusive. A bare date is that day's start."),
+)
+demand = together(
+    click.option("--gpus", type=click.IntRange(0), metavar="N", help="How many.  [default: 1]"),
+    click.option("--gpu-ids", metavar="LIST", help="Which ones: UUIDs or indexes, with commas."),
+    click.option("--share", type=float, metavar="PART", help="A part of one GPU, such as 0.25."),
+    click.option(
+        "--model",
+        "models",
+        metavar="NAME",
+        multiple=True,
+        help="Such as a100; repeat to allow several.",
+    ),
+    click.option("--task", metavar="ID", help="A name for the work. Several workers can share it."),
+    click.option("--worker", metavar="ID", help="Which of the task's workers this is."),
+    click.option("--project", metavar="NAME", help="What the usage counts towards."),
+    click.option(
+        "--for", "duration", metavar="DURATION", type=DURATION, help="A time limit, such as 4h."
+    ),
+    click.option(
+        "--no-wait",
+        is_flag=True,
+        expose_value=False,
+        help="Fail if there is no room now, as it does anyway.",
+    ),
+)
+data_dir = setting(
+    "--data-dir",
+    metavar="DIR",
+    type=click.Path(file_okay=False, path_type=Path),
+    default=places.default_data_dir,
+    help="For the SQLite ledger, the admin token and the agent's journal.  "
+    "[default: /var/lib/gpuledger, or ~/.local/state/gpuledger without root]",
+)
+database = setting(
+    "--database",
+    metavar="URL",
+    help="postgresql://USER:PASSWORD@HOST/NAME  [default: SQLite, in the data directory]",
+)

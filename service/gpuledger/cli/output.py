@@ -1,0 +1,151 @@
+"""Tables for people, JSON and CSV for machines. Whatever users named things, it stays text."""
+
+import csv
+import sys
+import unicodedata
+from collections.abc import Iterable, Sequence
+from datetime import datetime
+from typing import IO
+from zoneinfo import ZoneInfo
+
+import msgspec
+
+from gpuledger.core.answers import Gap, Step
+
+WIDEST_COLUMN = 48  # a longer cell pushes its own line out, and not all the others
+
+_FORMULA_STARTS = tuple("=+-@\N{FULLWIDTH EQUALS SIGN}\N{FULLWIDTH PLUS SIGN}") + tuple(
+    "\N{FULLWIDTH HYPHEN-MINUS}\N{FULLWIDTH COMMERCIAL AT}"
+)
+
+
+def plain(text: str) -> str:
+    """With escapes for all that could move the cursor or turn the text around."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def say(text: str = "") -> None:
+    print(plain(text))
+
+
+def tell(text: str) -> None:
+    """For the person, not for the pipe."""
+    sys.stdout.flush()
+    print(plain(text), file=sys.stderr, flush=True)
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def clock(time: datetime | None, zone: ZoneInfo) -> str:
+    if time is None:
+        return ""
+    local = time.astimezone(zone)
+    comes_twice = local.replace(fold=0).utcoffset() != local.replace(fold=1).utcoffset()
+    return local.isoformat(" ", "seconds") if comes_twice else f"{local:%Y-%m-%d %H:%M:%S}"
+
+
+def moment(time: datetime, zone: ZoneInfo) -> str:
+    return f"{clock(time, zone)} {zone.key}"
+
+
+def model_of(model: str | None, simulated: bool) -> str:
+    marked = not simulated or "simulated" in (model or "").lower()
+    return (model or "unknown model") + ("" if marked else " (simulated)")
+
+
+def doubt(gap: Gap, zone: ZoneInfo) -> str:
+    until = f"to {clock(gap.end, zone)}" if gap.end else "until now"
+    return f"{gap.reason} from {clock(gap.start, zone)} {until}"
+
+
+class Table:
+    """Rows may come in batches, so a column is as wide as the widest cell so far."""
+
+    def __init__(self, *headers: str, numbers: int = 0) -> None:
+        """The last `numbers` columns are aligned to the right."""
+        self.rows_printed = 0
+        self._headers = headers
+        self._first_number = len(headers) - numbers
+        self._widths = [0] * len(headers)
+
+    def print(self, rows: Iterable[Sequence[object]]) -> None:
+        lines = [["" if cell is None else plain(str(cell)) for cell in row] for row in rows]
+        heading = [list(self._headers)] if lines and not self.rows_printed else []
+        self.rows_printed += len(lines)
+        for line in heading + lines:
+            widths = (min(_width(cell), WIDEST_COLUMN) for cell in line)
+            self._widths = list(map(max, self._widths, widths))
+        for line in heading + lines:
+            print("  ".join(map(self._padded, range(len(line)), line)).rstrip())
+
+    def _padded(self, column: int, cell: str) -> str:
+        padding = " " * (self._widths[column] - _width(cell))
+        return padding + cell if column >= self._first_number else cell + padding
+
+
+def print_table(headers: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
+    """All at once, without the columns that are empty throughout."""
+    used = [n for n in range(len(headers)) if any(row[n] not in (None, "") for row in rows)]
+    Table(*(headers[n] for n in used)).print([row[n] for n in used] for row in rows)
+
+
+def print_fields(fields: dict[str, object]) -> None:
+    width = max(map(len, fields))
+    for name, value in fields.items():
+        if value not in (None, ""):
+            say(f"{name.ljust(width)}  {value}")
+
+
+def print_steps(steps: Iterable[Step], zone: ZoneInfo) -> None:
+    def row(step: Step) -> list[str]:
+        actor = f"{step.actor} via {step.via}" if step.via else step.actor
+        late = f" (reported {clock(step.written_at, zone)})" if step.written_at != step.time else ""
+        return [clock(step.time, zone), step.type.removeprefix("claim."), actor, step.detail + late]
+
+    Table(f"TIME ({zone.key})", "STEP", "BY", "DETAIL").print(map(row, steps))
+
+
+def print_json(value: object) -> None:
+    sys.stdout.buffer.write(msgspec.json.format(msgspec.json.encode(value)) + b"\n")
+
+
+class JsonItems:
+    """The inside of a JSON list, written as the items come, one to a line."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file = file
+        self._separator = b"\n"
+
+    def write(self, items: Iterable[object]) -> None:
+        for item in items:
+            self._file.write(self._separator + msgspec.json.encode(item))
+            self._separator = b",\n"
+
+
+class Csv:
+    def __init__(self, columns: Sequence[str], zone: ZoneInfo) -> None:
+        self._zone = zone
+        # Quoted text stays in one cell even where a spreadsheet splits at semicolons.
+        self._writer = csv.writer(sys.stdout, quoting=csv.QUOTE_NONNUMERIC)
+        csv.writer(sys.stdout).writerow(columns)
+
+    def write(self, rows: Iterable[Iterable[object]]) -> None:
+        self._writer.writerows(map(self._cell, row) for row in rows)
+
+    def _cell(self, value: object) -> object:
+        if isinstance(value, datetime):
+            return value.astimezone(self._zone).isoformat()
+        if isinstance(value, str) and value.lstrip().startswith(_FORMULA_STARTS):
+            return f"'{value}"
+        return value
+
+
+def _width(text: str) -> int:
+    if text.isascii():
+        return len(text)
+    wide = sum(unicodedata.east_asian_width(c) in "WF" for c in text)
+    return len(text) + wide - sum(map(bool, map(unicodedata.combining, text)))

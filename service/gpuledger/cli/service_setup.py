@@ -1,0 +1,120 @@
+"""From the service's settings to a service that listens."""
+
+import asyncio
+import ipaddress
+import logging
+import os
+import secrets
+import socket
+import ssl
+from contextlib import AsyncExitStack
+from types import TracebackType
+from typing import Any, NamedTuple
+
+import click
+
+from gpuledger.cli import places
+from gpuledger.client.endpoint import Endpoint
+from gpuledger.core.errors import BadLog
+from gpuledger.core.records import FIRST_ADMIN, Caller
+from gpuledger.server import app, auth
+from gpuledger.server.leader import Leader
+from gpuledger.store.connect import database_at
+from gpuledger.store.database import Misconfigured
+
+logger = logging.getLogger(__name__)
+
+
+class Service(NamedTuple):
+    url: str
+    database: str
+    private: Endpoint  # for an agent in this same process
+    ready: asyncio.Event
+    failure: "asyncio.Task[None]"
+
+
+async def start(
+    stack: AsyncExitStack, settings: dict[str, Any], agent: Caller | None = None
+) -> Service:
+    stack.push(_explain_failure)
+    tls = _tls(settings)
+    database = database_at(settings["database"], settings["data_dir"])
+    stack.push_async_callback(database.close)
+    public = stack.enter_context(_bind(*settings["listen"]))
+    url = _url(public, tls is not None)
+
+    settings["data_dir"].mkdir(0o700, parents=True, exist_ok=True)
+    files = places.AdminFiles(settings["data_dir"])
+    admin_token = os.environ.get("GPULEDGER_ADMIN_TOKEN", "").strip() or files.ensure_token()
+    callers = {admin_token: FIRST_ADMIN}
+    listeners: list[app.Listener] = [(public, tls)]
+
+    # Its own socket and secret spare our agent from needing a stored token or our certificate.
+    private = Endpoint(
+        url.replace("https:", "http:"),
+        auth.new_secret(),
+        socket=f"\0gpuledger-{secrets.token_hex(8)}",
+    )
+    if agent and private.token and private.socket:
+        inner = stack.enter_context(socket.socket(socket.AF_UNIX))
+        inner.bind(private.socket)
+        listeners.append((inner, None))
+        callers[private.token] = agent
+
+    leader = Leader(database, settings["node_timeout"])
+    failure = await stack.enter_async_context(app.serving(leader, callers, listeners))
+    logger.info("listening", extra={"url": url})
+
+    async def advertise() -> None:
+        await leader.has_led.wait()  # a second service must not turn the CLI away from the first
+        files.record_url(url)
+
+    if not files.url():
+        files.record_url(url)
+    stack.callback(asyncio.create_task(advertise()).cancel)
+    return Service(url, database.name, private, leader.has_led, failure)
+
+
+def _explain_failure(
+    kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+) -> None:
+    if isinstance(error, Misconfigured):
+        raise click.ClickException(str(error)) from None
+    if isinstance(error, BadLog):
+        raise click.ClickException(f"cannot replay the log at {error}") from None
+
+
+def _bind(host: str, port: int) -> socket.socket:
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        return socket.create_server((host, port), family=family)
+    except (OSError, TypeError) as error:
+        raise click.ClickException(
+            f"cannot listen on {host}:{port}: {error}; see --listen"
+        ) from None
+
+
+def _url(listener: socket.socket, secure: bool) -> str:
+    """How this machine reaches the service."""
+    host, port = listener.getsockname()[:2]
+    address = ipaddress.ip_address(host)
+    if not address.is_loopback and not secure:
+        logger.warning("tokens will cross the network unencrypted; give --tls-cert")
+    if address.is_unspecified:
+        host = "127.0.0.1" if address.version == 4 else "::1"
+    return f"http{'s' if secure else ''}://{f'[{host}]' if ':' in host else host}:{port}"
+
+
+def _tls(settings: dict[str, Any]) -> ssl.SSLContext | None:
+    certificate, key = settings["tls_cert"], settings["tls_key"]
+    if not certificate:
+        if key:
+            raise click.UsageError("--tls-key needs --tls-cert")
+        return None
+    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    try:
+        context.load_cert_chain(certificate, key)
+    except OSError as error:
+        problem = f"cannot use {certificate} and its key: both must be PEM, and match ({error})"
+        raise click.ClickException(problem) from None
+    return context

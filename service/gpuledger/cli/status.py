@@ -1,0 +1,105 @@
+"""`gpuledger status`."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from datetime import datetime
+from zoneinfo import ZoneInfo
+
+import click
+import msgspec
+
+from gpuledger.cli import connect, options
+from gpuledger.cli.output import Csv, count, model_of, moment, print_json, print_table, say
+from gpuledger.client.endpoint import route
+from gpuledger.core.times import show_duration
+from gpuledger.core.views import ClaimView, Fleet, GpuView
+
+_HEADERS = ("GPU", "MODEL", "STATE", "OWNER", "CLAIM", "TASK", "HELD", "LEFT", "NOTE")
+_GPU_COLUMNS = ("node", "index", "uuid", "model", "simulated", "state", "reason")
+_CLAIM_COLUMNS = ("task", "owner", "project", "share", "enforcement", "reserved_at", "expires_at")
+
+
+@click.command()
+@click.option("--node", metavar="NAME", help="Only this node.")
+@click.option(
+    "--at", metavar="TIME|POSITION", help="As it was then. A whole number is a log position."
+)
+@options.zone
+@options.as_json_or_csv
+def status(node: str | None, at: str | None, zone: ZoneInfo, as_json: bool, as_csv: bool) -> None:
+    """Every GPU and who holds it, now or at any earlier time.
+
+    \b
+    gpuledger status
+    gpuledger status --at "2026-11-03 02:14"
+    """
+    form = options.output_format(as_json, as_csv)
+    fleet = connect.client().get(route("/v1/status", node=node, at=at, tz=zone.key), Fleet)
+    claims = {claim.id: claim for claim in fleet.claims}
+    gpus = [gpu for node in fleet.nodes for gpu in node.gpus]
+    if form == "json":
+        print_json({**msgspec.structs.asdict(fleet), "gpus": gpus})
+    elif form == "csv":
+        table = Csv([*_GPU_COLUMNS, "claim", *_CLAIM_COLUMNS], zone)
+        table.write(
+            _csv_row(gpu, claims.get(claim)) for gpu in gpus for claim in gpu.claims or [""]
+        )
+    else:
+        states = Counter(gpu.state for gpu in gpus)
+        totals = ", ".join(f"{number:,} {state}" for state, number in sorted(states.items()))
+        size = f"{count(len(gpus), 'GPU')} on {count(len(fleet.nodes), 'node')}"
+        say(f"{size}{totals and ': '}{totals}; {moment(fleet.at, zone)}, position {fleet.position}")
+        print_table(_HEADERS, [_row(g, [claims[c] for c in g.claims], fleet.at) for g in gpus])
+        for remark in _remarks(fleet, zone):
+            say(remark)
+
+
+def _row(gpu: GpuView, holders: list[ClaimView], now: datetime) -> list[str | None]:
+    ends = [claim.expires_at for claim in holders if claim.expires_at]
+    taken = sum(claim.share for claim in holders)
+    notes = [
+        gpu.reason,
+        f"{taken:.3g} taken" if any(claim.share < 1 for claim in holders) else None,
+        "not enforced" if any(claim.enforcement == "none" for claim in holders) else None,
+    ]
+    return [
+        f"{gpu.node}:{gpu.index}",
+        model_of(gpu.model, gpu.simulated),
+        gpu.state,
+        _few(claim.owner for claim in holders),
+        _few(claim.id for claim in holders),
+        _few(claim.task for claim in holders if claim.task != claim.id),
+        show_duration((now - holders[0].reserved_at).total_seconds()) if holders else None,
+        show_duration((max(ends) - now).total_seconds())
+        if ends and len(ends) == len(holders)
+        else None,
+        "; ".join(filter(None, notes)),
+    ]
+
+
+def _csv_row(gpu: GpuView, claim: ClaimView | None) -> list[object]:
+    of_claim = [getattr(claim, name, None) for name in ("id", *_CLAIM_COLUMNS)]
+    return [*(getattr(gpu, name) for name in _GPU_COLUMNS), *of_claim]
+
+
+def _remarks(fleet: Fleet, zone: ZoneInfo) -> Iterator[str]:
+    shown = {claim for node in fleet.nodes for gpu in node.gpus for claim in gpu.claims}
+    if others := [f"{c.id} ({c.owner})" for c in fleet.claims if c.id not in shown]:
+        yield f"Claims with no GPU above: {_few(others, 3)}"
+    if unenforced := [node.name for node in fleet.nodes if node.enforcement == "none"]:
+        yield f"Nothing is enforced on {_few(unenforced, 3)}."
+    if silent := [node.name for node in fleet.nodes if node.silent]:
+        yield f"Silent, so what is shown of it is unconfirmed: {_few(silent, 3)}"
+    if fleet.breaks:
+        last = fleet.breaks[-1]
+        witnesses = _few((each.witness for each in fleet.breaks), 3)
+        yield (
+            f"BREAK IN THE LOG, noticed {moment(last.noticed_at, zone)}: it no longer holds "
+            f"position {last.position} as it was seen by {witnesses}."
+        )
+
+
+def _few(names: Iterable[str], most: int = 1) -> str:
+    distinct = list(dict.fromkeys(names))
+    more = f" +{len(distinct) - most}" if len(distinct) > most else ""
+    return ", ".join(distinct[:most]) + more

@@ -1,0 +1,208 @@
+"""The two processes of `run`.
+
+The child asks the agent to confine it, and then becomes the command. The wrapper stays outside:
+it passes on signals, prints warnings, and reports the exit status. Killing it frees nothing,
+because the agent watches the child.
+"""
+
+import errno
+import os
+import shutil
+import signal
+import sys
+import threading
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from time import monotonic
+from typing import NoReturn
+
+import msgspec
+
+from gpuledger.agent import protocol
+from gpuledger.agent.protocol import Exit, Exited, Start, Started, Warned
+from gpuledger.cli import places
+from gpuledger.cli.connect import NO_AGENT
+from gpuledger.cli.output import plain
+from gpuledger.client.blocking import Client
+from gpuledger.client.endpoint import Endpoint, route
+from gpuledger.client.errors import CallFailed, Refused, Unreachable
+from gpuledger.core.errors import Refusal
+from gpuledger.core.views import ClaimView
+
+OUR_FAILURE, CANNOT_RUN, NOT_FOUND = 125, 126, 127
+START_SECONDS = 30
+EMPTYING_SECONDS = 60
+
+_PASSED_ON = {
+    signal.SIGHUP,
+    signal.SIGINT,
+    signal.SIGQUIT,
+    signal.SIGTERM,
+    signal.SIGUSR1,
+    signal.SIGUSR2,
+    signal.SIGALRM,
+}
+_SENT_BY_KERNEL = 0x80
+
+
+def run(start: Start, command: Sequence[str]) -> int:
+    if shutil.which(command[0]) is None:
+        exists = shutil.which(command[0], os.F_OK) or (
+            "/" in command[0] and os.path.exists(command[0])
+        )
+        _say(f"{command[0]}: {'cannot be run' if exists else 'command not found'}")
+        return CANNOT_RUN if exists else NOT_FOUND
+    if (socket := places.agent_socket()) is None:
+        _say(NO_AGENT)
+        return OUR_FAILURE
+
+    agent = Endpoint(socket=socket)
+    if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # ignored, it would cost us the exit status
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, {*_PASSED_ON, signal.SIGCHLD})
+    news, child_end = os.pipe()
+    if (child := os.fork()) == 0:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        _become(agent, start, command, child_end)
+    os.close(child_end)
+
+    watcher = _Watcher(agent, news)
+    watcher.start()
+    code, interrupted = _wait_passing_signals(child)
+    status = code if code >= 0 else 128 - code
+    watcher.report(start.program, status)
+    if interrupted and code == -signal.SIGINT:
+        # A shell ends its loop or script at Ctrl-C only if it sees us die of it.
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGINT})
+        signal.raise_signal(signal.SIGINT)
+    return status
+
+
+def _become(agent: Endpoint, start: Start, command: Sequence[str], news: int) -> NoReturn:
+    status = OUR_FAILURE
+    try:
+        started = Client(agent, START_SECONDS).call("POST", protocol.START, Started, start)
+        with suppress(BrokenPipeError), open(news, "wb") as pipe:
+            pipe.write(msgspec.json.encode((started.claim.id, started.command)))
+        if started.claim.enforcement == "none":
+            _say("nothing is enforced on this node: only CUDA_VISIBLE_DEVICES is set")
+        _execute(command, _environment(started.claim))
+    except (CallFailed, Refusal) as error:
+        _say(str(error))
+    except OSError as error:
+        _say(f"{command[0]}: {error.strerror}")
+        status = NOT_FOUND if error.errno == errno.ENOENT else CANNOT_RUN
+    finally:
+        os._exit(status)
+
+
+def _execute(command: Sequence[str], environment: dict[bytes, bytes]) -> NoReturn:
+    for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
+        signal.signal(ignored_by_python, signal.SIG_DFL)
+    path = shutil.which(command[0]) or command[0]
+    try:
+        os.execve(path, list(command), environment)
+    except OSError as error:
+        if error.errno != errno.ENOEXEC:
+            raise
+    os.execve("/bin/sh", ["sh", path, *command[1:]], environment)  # a script with no #! line
+
+
+def _environment(claim: ClaimView) -> dict[bytes, bytes]:
+    # As we were given it: Python adds LC_CTYPE to its own.
+    pairs = (
+        entry.partition(b"=") for entry in Path("/proc/self/environ").read_bytes().split(b"\0")
+    )
+    ours = {
+        "CUDA_VISIBLE_DEVICES": ",".join(gpu.uuid for gpu in claim.gpus),
+        "GPULEDGER_CLAIM": claim.id,
+        "GPULEDGER_TASK": claim.task,
+        "GPULEDGER_DEVICES": ",".join(gpu.device for gpu in claim.gpus if gpu.device),
+    }
+    given = {name: value for name, _, value in pairs if name}
+    return given | {name.encode(): value.encode() for name, value in ours.items()}
+
+
+def _wait_passing_signals(child: int) -> tuple[int, bool]:
+    """The child's exit code, negative for a signal, and whether Ctrl-C was pressed."""
+    interrupted = False
+    while True:
+        info = signal.sigwaitinfo({*_PASSED_ON, signal.SIGCHLD})
+        # The terminal signals the whole group, child included, but hangs up on the leader alone.
+        from_terminal = info.si_code == _SENT_BY_KERNEL and info.si_signo != signal.SIGALRM
+        if info.si_signo == signal.SIGHUP and os.getsid(0) == os.getpid():
+            from_terminal = False
+        interrupted |= from_terminal and info.si_signo == signal.SIGINT
+        if info.si_signo == signal.SIGCHLD:
+            pid, status = os.waitpid(child, os.WNOHANG)
+            if pid:
+                return os.waitstatus_to_exitcode(status), interrupted
+        elif not from_terminal and info.si_pid != child:
+            with suppress(PermissionError):  # it has become root, by sudo
+                os.kill(child, info.si_signo)
+
+
+class _Watcher(threading.Thread):
+    """The wrapper's side of the talk with the agent."""
+
+    def __init__(self, agent: Endpoint, news: int) -> None:
+        super().__init__(daemon=True)
+        self._agent = agent
+        self._news = news
+        self._claim = self._command = ""
+        self._heard = threading.Event()
+        self._over = threading.Event()
+        self._may_warn = threading.Lock()
+
+    def run(self) -> None:
+        try:
+            with open(self._news, "rb") as pipe, suppress(msgspec.DecodeError):
+                self._claim, self._command = msgspec.json.decode(pipe.read())
+        finally:
+            self._heard.set()
+        client = Client(self._agent, protocol.WARNING_REPLY_SECONDS + 10)
+        while self._claim and not self._over.is_set():
+            try:
+                if warning := client.get(route(protocol.WARNING, self._claim), Warned).warning:
+                    self._warn(warning)
+                    return
+            except Refused:
+                return
+            except Unreachable:  # the agent may be restarting
+                self._over.wait(0.5)
+
+    def report(self, program: str, status: int) -> None:
+        """Return once the GPUs are free, or as soon as it is clear that they will be later."""
+        self._heard.wait()
+        self._over.set()
+        if not self._claim:
+            return
+        client = Client(self._agent, protocol.EXIT_REPLY_SECONDS + 0.5)
+        path, report = route(protocol.EXIT, self._claim), Exit(self._command, program, status)
+        deadline = monotonic() + EMPTYING_SECONDS
+        try:
+            while (exited := client.call("POST", path, Exited, report)).outcome == "emptying":
+                if monotonic() > deadline or signal.sigpending() & _PASSED_ON:
+                    _say(f"claim {self._claim} keeps its GPUs until its last process is gone")
+                    break
+        except Refused:
+            return  # it was released before we could tell
+        except Unreachable:
+            _say(f"the agent is down; it will see to claim {self._claim} when it is back")
+            return
+        if exited.warning:
+            self._warn(exited.warning)
+        if exited.outcome == "deferred":
+            _say(f"the service is down; the agent will see to claim {self._claim} when it is back")
+
+    def _warn(self, warning: str) -> None:
+        if self._may_warn.acquire(blocking=False):  # never released: once is enough
+            _say(warning)
+
+
+def _say(text: str) -> None:
+    if sys.stderr:  # if it was closed, descriptor 2 may be anything by now
+        with suppress(OSError):
+            os.write(2, f"gpuledger: {plain(text)}\n".encode())

@@ -1,0 +1,1 @@
+"""The REST client: blocking for the command line, asynchronous for the agent."""

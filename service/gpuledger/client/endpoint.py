@@ -1,0 +1,81 @@
+"""Where calls go, with which credentials, and how they are put on the wire."""
+
+import ssl
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import TypeVar
+from urllib.parse import quote, urlencode, urlsplit
+
+import msgspec
+
+from gpuledger.client.errors import Refused, Unreachable
+from gpuledger.core.errors import Invalid
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    """With `socket` set, calls go to that Unix socket instead of the URL's host."""
+
+    url: str = "http://localhost"
+    token: str | None = field(default=None, repr=False)
+    ca_file: str | None = None
+    socket: str | None = None
+
+    def __post_init__(self) -> None:
+        try:
+            parts = urlsplit(self.url)
+            usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+        except ValueError:
+            usable = False
+        if not usable or not _is_one_word(self.url):
+            raise Invalid(f"{self.url!r} is not a URL like http://HOST:PORT or https://HOST:PORT")
+        if self.token is not None and not _is_one_word(self.token):
+            raise Invalid("the token holds spaces or other characters that no token has")
+
+    @property
+    def headers(self) -> dict[str, str]:
+        token = {"Authorization": f"Bearer {self.token}"} if self.token else {}
+        return {"Content-Type": "application/json", **token}
+
+    def tls(self) -> ssl.SSLContext | None:
+        if urlsplit(self.url).scheme != "https":
+            return None
+        try:
+            return ssl.create_default_context(cafile=self.ca_file)
+        except OSError as error:
+            raise Invalid(f"cannot use the CA file {self.ca_file}: {error}") from None
+
+    def unreachable(self, error: BaseException) -> Unreachable:
+        on_disk = self.socket and not self.socket.startswith("\0")
+        where = f"the agent at {self.socket}" if on_disk else f"the service at {self.url}"
+        reason = "no answer in time" if isinstance(error, TimeoutError) else str(error)
+        return Unreachable(f"cannot reach {where}: {reason or type(error).__name__}")
+
+
+def route(template: str, *parts: str, **query: object) -> str:
+    """A path with its query, in which names stay names whatever characters they hold."""
+    path = template.format(*(quote(part, safe="", errors="surrogateescape") for part in parts))
+    given: Mapping[str, object] = {k.rstrip("_"): v for k, v in query.items() if v is not None}
+    return f"{path}?{urlencode(given, errors='surrogateescape')}" if given else path
+
+
+def encode(body: object) -> bytes | None:
+    try:
+        return None if body is None else msgspec.json.encode(body)
+    except UnicodeError:
+        raise Invalid("a name or note holds bytes that are not UTF-8") from None
+
+
+def decode(status: int, body: bytes, reply: type[T]) -> T:
+    if status >= 300:
+        raise Refused.parse(status, body)
+    try:
+        return msgspec.json.decode(body, type=reply)
+    except (msgspec.DecodeError, UnicodeError):
+        raise Refused.parse(status, b"") from None
+
+
+def _is_one_word(text: str) -> bool:
+    return text.isascii() and text.isprintable() and " " not in text

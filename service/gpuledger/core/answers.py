@@ -1,0 +1,134 @@
+"""What callers are shown of the past. These shapes are public: add to them, never take away."""
+
+from datetime import datetime
+
+from msgspec import UNSET, Struct, UnsetType
+
+from gpuledger.core.chain import Envelope
+from gpuledger.core.fields import Enforcement, ReleaseReason
+from gpuledger.core.views import ClaimView
+
+
+class EventView(Envelope, frozen=True):
+    """An event as it was written, with its hash."""
+
+    hash: str
+
+
+class EventPage(Struct, frozen=True):
+    events: list[EventView]
+    next: str | None
+
+
+class Gap(Struct, frozen=True):
+    """A period for which the record is unconfirmed. `end` is null while it lasts."""
+
+    start: datetime
+    end: datetime | None
+    reason: str
+
+
+class Holding(Struct, frozen=True):
+    """One claim's hold on one GPU."""
+
+    gpu: str
+    node: str
+    index: int
+    model: str | None
+    simulated: bool
+    share: float
+    claim: str
+    task: str
+    worker: str | None
+    owner: str
+    project: str | None
+    enforcement: Enforcement | None
+    reserved_at: datetime
+    assigned_at: datetime | None
+    released_at: datetime | None
+    reserved_by: str
+    released_by: str | None
+    release_reason: ReleaseReason | None
+    note: str | None
+    unconfirmed: list[Gap]
+
+
+class NoticeView(Struct, frozen=True):
+    """Something that happened to a GPU, a node or the ledger, outside any claim."""
+
+    position: int
+    time: datetime
+    type: str
+    actor: str
+    node: str | None
+    gpu: str | None
+    detail: str
+
+
+class HistoryPage(Struct, frozen=True):
+    """Both lists run oldest first, and together cover one stretch of time."""
+
+    position: int
+    holdings: list[Holding]
+    notices: list[NoticeView]
+    next: str | None
+
+
+class Step(Struct, frozen=True):
+    """One event of a claim: who acted, and why. `written_at` is later if it was reported late."""
+
+    position: int
+    time: datetime
+    written_at: datetime
+    type: str
+    actor: str
+    via: str | None
+    detail: str
+
+
+class Steps(Struct, frozen=True):
+    steps: list[Step]
+
+
+class Holder(ClaimView, frozen=True):
+    """A claim as it stood at the time asked about. `steps` are of its whole life."""
+
+    steps: list[Step]
+
+
+class Who(Struct, frozen=True):
+    """No holders means that nobody held it. `hold` is set if it was kept back after a release."""
+
+    gpu: str
+    node: str | None
+    index: int | None
+    at: datetime
+    position: int
+    holders: list[Holder]
+    hold: str | None
+    unconfirmed: list[Gap]
+
+
+class UsageRow(Struct, frozen=True):
+    """Only the keys named in `by` are present."""
+
+    owner: str | UnsetType = UNSET
+    project: str | UnsetType | None = UNSET
+    node: str | UnsetType = UNSET
+    model: str | UnsetType | None = UNSET
+    day: str | UnsetType = UNSET
+    month: str | UnsetType = UNSET
+    gpu_hours: float = 0.0
+    assigned_gpu_hours: float = 0.0
+
+
+class Usage(Struct, frozen=True, rename={"start": "from", "end": "to"}):
+    """Asking again with `as_of` set to `position` gives the same rows."""
+
+    position: int
+    start: datetime
+    end: datetime
+    tz: str
+    by: list[str]
+    rows: list[UsageRow]
+    next: str | None

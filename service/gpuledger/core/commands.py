@@ -1,0 +1,85 @@
+"""What `decide` is asked. A command holds all that the core may not make up, such as ids."""
+
+from datetime import datetime
+
+from msgspec import Struct
+
+from gpuledger.core import requests as rq
+from gpuledger.core.records import Caller
+
+
+class Command(Struct, frozen=True):
+    caller: Caller
+
+
+class Reserve(Command, frozen=True):
+    claim: str
+    request: rq.ClaimRequest
+    key: str | None = None
+
+
+class Assign(Command, frozen=True):
+    claim: str
+    request: rq.AssignRequest = rq.AssignRequest()
+
+
+class Extend(Command, frozen=True):
+    claim: str
+    request: rq.ExtendRequest
+
+
+class Release(Command, frozen=True):
+    claim: str
+    request: rq.ReleaseRequest = rq.ReleaseRequest()
+
+
+class LiftHold(Command, frozen=True):
+    claim: str
+    request: rq.LiftRequest
+
+
+class EndCommand(Command, frozen=True):
+    claim: str
+    request: rq.CommandReport
+
+
+class Expire(Command, frozen=True):
+    pass
+
+
+class RegisterNode(Command, frozen=True):
+    node: str
+    inventory: rq.Inventory
+
+
+class Heartbeat(Command, frozen=True):
+    node: str
+
+
+class MarkSilent(Command, frozen=True):
+    last_heard: dict[str, datetime]
+
+
+class TakeReport(Command, frozen=True):
+    node: str
+    report: rq.Report
+    finished: frozenset[str] = frozenset()  # the reported claims that history knows as released
+    seen_is_in_log: bool = True
+
+
+class IssueToken(Command, frozen=True):
+    request: rq.TokenRequest
+    secret_hash: str
+
+
+class RevokeToken(Command, frozen=True):
+    name: str
+
+
+class MarkClock(Command, frozen=True):
+    pass
+
+
+class StartLeading(Command, frozen=True):
+    version: str
+    lost: rq.Checkpoint | None = None  # what this process had committed, if the log lacks it

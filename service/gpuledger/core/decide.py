@@ -1,0 +1,33 @@
+"""From a command to the facts that it causes, or to a Refusal. The state is only read."""
+
+from collections.abc import Callable
+from datetime import datetime
+from typing import Any
+
+from gpuledger.core import commands as cmd
+from gpuledger.core.decisions import claims, nodes, reports, reserve, tokens
+from gpuledger.core.events import Fact
+from gpuledger.core.state import State
+
+_DECISIONS: dict[type[cmd.Command], Callable[[State, Any, datetime], list[Fact]]] = {
+    cmd.Reserve: reserve.reserve,
+    cmd.Assign: claims.assign,
+    cmd.Extend: claims.extend,
+    cmd.Release: claims.release,
+    cmd.LiftHold: claims.lift_hold,
+    cmd.EndCommand: claims.end_command,
+    cmd.Expire: claims.expire,
+    cmd.RegisterNode: nodes.register,
+    cmd.Heartbeat: nodes.heartbeat,
+    cmd.MarkSilent: nodes.mark_silent,
+    cmd.TakeReport: reports.take_report,
+    cmd.StartLeading: reports.start_leading,
+    cmd.MarkClock: reports.mark_clock,
+    cmd.IssueToken: tokens.issue,
+    cmd.RevokeToken: tokens.revoke,
+}
+
+
+def decide(state: State, command: cmd.Command, now: datetime) -> list[Fact]:
+    """No facts means that what was asked is already so."""
+    return _DECISIONS[type(command)](state, command, now)

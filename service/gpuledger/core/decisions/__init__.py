@@ -1,0 +1,1 @@
+"""The rules behind `decide`, one module per subject."""

@@ -1,0 +1,31 @@
+"""Who may change what."""
+
+from gpuledger.core.errors import Forbidden
+from gpuledger.core.records import Caller, Claim
+
+
+def require_admin(caller: Caller, action: str) -> None:
+    if caller.role != "admin":
+        raise Forbidden(f"only an admin may {action}")
+
+
+def require_writer(caller: Caller, node: str | None) -> None:
+    if caller.role == "auditor":
+        raise Forbidden("auditors may only read")
+    if caller.node and node and node != caller.node:
+        raise Forbidden(
+            f"you came in through node {caller.node}, so you cannot act on {node}; "
+            "that takes a user's token"
+        )
+
+
+def require_node(caller: Caller, node: str) -> None:
+    if caller.role != "admin" and (caller.role != "agent" or caller.node != node):
+        raise Forbidden(f"only an admin or the agent of {node} may speak for that node")
+
+
+def require_control(caller: Caller, claim: Claim) -> None:
+    """The owner, an admin or the node's agent."""
+    require_writer(caller, claim.node)
+    if caller.role == "user" and caller.name != claim.owner:
+        raise Forbidden(f"claim {claim.id} belongs to {claim.owner}, not to {caller.name}")

@@ -1,0 +1,133 @@
+"""The life of a claim after it is reserved."""
+
+from datetime import UTC, datetime, timedelta
+
+from gpuledger.core import commands as cmd
+from gpuledger.core import events as ev
+from gpuledger.core.decisions.access import require_admin, require_control, require_node
+from gpuledger.core.errors import Conflict, Forbidden, NotLive
+from gpuledger.core.events import Fact
+from gpuledger.core.fields import ReleaseReason
+from gpuledger.core.records import Caller, Claim, Hold
+from gpuledger.core.requests import AssignRequest, ReleaseRequest
+from gpuledger.core.state import State
+
+LEASE_LIFE = timedelta(hours=1)
+EXPIRIES_PER_DECISION = 1000  # the rest wait for the next tick, so that the writer never stalls
+
+
+def assign(state: State, command: cmd.Assign, now: datetime) -> list[Fact]:
+    caller, request = command.caller, command.request
+    claim = _active(state, caller, command.claim)
+    if caller.role == "agent":
+        if claim.supervisor:
+            return []
+        # Binding a lease brings it under enforcement, and leaves its end where it was.
+        expires_at = claim.expires_at if claim.state == "assigned" else claim.deadline
+        supervisor = request.supervisor or caller.name
+        return [
+            ev.ClaimAssigned(claim.id, request.enforcement, expires_at, supervisor, request.program)
+        ]
+    if request != AssignRequest():
+        raise Forbidden("only the node's agent may say how a claim is enforced")
+    if claim.state == "assigned":
+        return []
+    return [ev.ClaimAssigned(claim.id, "none", claim.deadline or now + LEASE_LIFE)]
+
+
+def extend(state: State, command: cmd.Extend, now: datetime) -> list[Fact]:
+    claim = _active(state, command.caller, command.claim)
+    until = now + timedelta(seconds=command.request.duration)
+    if claim.expires_at is None or until <= claim.expires_at:
+        return []
+    return [ev.ClaimExtended(claim.id, max(until, claim.deadline or until))]
+
+
+def release(state: State, command: cmd.Release, now: datetime) -> list[Fact]:
+    caller, request = command.caller, command.request
+    if request.force:
+        require_admin(caller, "force a release")
+    if caller.role == "agent" and (hold := state.holds.get(command.claim)):
+        require_node(caller, hold.node)
+        return [lifted(hold, "the agent reports that its processes are gone")]
+    claim = _live(state, caller, command.claim)
+    if caller.role == "agent":
+        return [emptied(claim, request, now)]
+    if request.cause or request.exit_status is not None or request.occurred_at:
+        raise Forbidden("only the node's agent may say how and when a task ended")
+    if not request.force:
+        return _end(claim, "requested", request.reason)
+
+    facts: list[Fact] = []
+    if claim.supervisor:
+        # The hold comes first, so that at no position do these GPUs look free.
+        uuids = tuple(gpu.uuid for gpu in claim.gpus)
+        reason = f"released by force ({request.reason})"
+        facts.append(ev.HoldPlaced(claim.node, claim.id, uuids, claim.supervisor, reason))
+    return [*facts, ev.ClaimReleased(claim.id, "forced", request.reason)]
+
+
+def lift_hold(state: State, command: cmd.LiftHold, now: datetime) -> list[Fact]:
+    require_admin(command.caller, "lift a hold")
+    if hold := state.holds.get(command.claim):
+        return [lifted(hold, command.request.reason)]
+    claim = _live(state, command.caller, command.claim)
+    raise Conflict(f"claim {claim.id} is still {claim.state}; a hold follows a forced release")
+
+
+def end_command(state: State, command: cmd.EndCommand, now: datetime) -> list[Fact]:
+    claim = _live(state, command.caller, command.claim)
+    require_node(command.caller, claim.node)
+    return [ev.ClaimCommandEnded(claim.id, command.request.program, command.request.exit_status)]
+
+
+def expire(state: State, command: cmd.Expire, now: datetime) -> list[Fact]:
+    due = [
+        claim
+        for claim in state.claims.values()
+        if claim.expires_at and claim.expires_at <= now and claim.state != "releasing"
+    ]
+    return [fact for claim in due[:EXPIRIES_PER_DECISION] for fact in _end(claim, "expired")]
+
+
+def emptied(claim: Claim, request: ReleaseRequest, now: datetime) -> ev.ClaimReleased:
+    """The agent's word that nothing of the claim runs. An earlier reason to end it stands."""
+    earliest = claim.assigned_at or claim.reserved_at
+    return ev.ClaimReleased(
+        claim.id,
+        claim.release_reason or request.cause or "requested",
+        claim.note or request.reason,
+        request.exit_status,
+        occurred_at=request.occurred_at and clamp(request.occurred_at, earliest, now),
+    )
+
+
+def lifted(hold: Hold, reason: str) -> ev.HoldLifted:
+    return ev.HoldLifted(hold.node, hold.claim, hold.gpus, reason)
+
+
+def clamp(time: datetime, earliest: datetime, latest: datetime) -> datetime:
+    """A node's clock may be off, but nothing ends before it began, or in the future."""
+    return min(max(time, earliest), latest).astimezone(UTC)
+
+
+def _end(claim: Claim, reason: ReleaseReason, note: str | None = None) -> list[Fact]:
+    if not claim.supervisor:
+        return [ev.ClaimReleased(claim.id, reason, note)]
+    # Device rules only govern new opens, so the GPUs stay taken until the agent has emptied it.
+    return [] if claim.state == "releasing" else [ev.ClaimReleasing(claim.id, reason, note)]
+
+
+def _live(state: State, caller: Caller, claim_id: str) -> Claim:
+    claim = state.claims.get(claim_id)
+    if claim is None:
+        raise NotLive(f"there is no claim {claim_id}")
+    require_control(caller, claim)
+    return claim
+
+
+def _active(state: State, caller: Caller, claim_id: str) -> Claim:
+    claim = _live(state, caller, claim_id)
+    if claim.state == "releasing":
+        raise Conflict(f"claim {claim.id} is being released ({claim.release_reason})")
+    return claim

@@ -1,0 +1,166 @@
+"""Squaring the log with what witnesses know.
+
+A restored backup or an empty database leaves the log behind the fleet. An agent's report says
+what really runs, and what the log had lost is recorded again with its true times.
+"""
+
+from datetime import datetime, timedelta
+
+from gpuledger.core import commands as cmd
+from gpuledger.core import events as ev
+from gpuledger.core.decisions import claims, nodes
+from gpuledger.core.decisions.access import require_node
+from gpuledger.core.errors import Conflict, Forbidden
+from gpuledger.core.events import Fact
+from gpuledger.core.fields import MAX_DURATION_SECONDS, WHOLE, thousandths
+from gpuledger.core.records import Claim, Gpu
+from gpuledger.core.requests import Checkpoint, ReleaseRequest, RunningClaim
+from gpuledger.core.state import EPOCH, State
+
+
+def start_leading(state: State, command: cmd.StartLeading, now: datetime) -> list[Fact]:
+    started = ev.LeaderStarted(command.version)
+    return [started, *(_broken(state, "the service", command.lost, now) if command.lost else [])]
+
+
+def mark_clock(state: State, command: cmd.MarkClock, now: datetime) -> list[Fact]:
+    return [ev.ClockMarked()] if state.holders else []
+
+
+def take_report(state: State, command: cmd.TakeReport, now: datetime) -> list[Fact]:
+    name, report = command.node, command.report
+    require_node(command.caller, name)
+    supervisor = report.supervisor or command.caller.name
+    facts = _about_the_node(state, command, now)
+
+    reported = {running.id for running in report.claims}
+    for hold in state.holds.values():
+        if (hold.node, hold.supervisor) == (name, supervisor) and hold.claim not in reported:
+            facts.append(claims.lifted(hold, "the agent reports that it is not running"))
+
+    lost = []
+    for running in report.claims:
+        if claim := state.claims.get(running.id):
+            if claim.node != name:
+                raise Forbidden(f"claim {claim.id} is on node {claim.node}")
+            facts += _catch_up(claim, running, supervisor, now)
+        elif running.id in state.holds:
+            continue
+        elif running.id not in command.finished:
+            lost.append(running)
+        elif not running.ended_at:
+            reason = "its agent reports it running after its release"
+            facts.append(ev.HoldPlaced(name, running.id, running.gpus, supervisor, reason))
+    return facts + _recover(state, command, lost, supervisor, now)
+
+
+def _about_the_node(state: State, command: cmd.TakeReport, now: datetime) -> list[Fact]:
+    name, report = command.node, command.report
+    node = state.nodes.get(name)
+    facts: list[Fact] = []
+    if report.seen and not command.seen_is_in_log:
+        facts += _broken(state, name, report.seen, now)
+    facts += nodes.inventory_changes(state, name, report.inventory)
+    if node is None or node.enforcement != report.enforcement:
+        facts.append(ev.NodeConnected(name, report.enforcement))
+    if node and node.silent_since:
+        facts += nodes.returned(state, name, nodes.gpus_of(report.inventory))
+    return facts
+
+
+def _broken(state: State, witness: str, seen: Checkpoint, now: datetime) -> list[Fact]:
+    if any((known.witness, known.hash) == (witness, seen.hash) for known in state.breaks):
+        return []
+    written_at = seen.time and claims.clamp(seen.time, EPOCH, now)
+    return [ev.LogBroken(witness, seen.position, seen.hash, written_at)]
+
+
+def _catch_up(claim: Claim, running: RunningClaim, supervisor: str, now: datetime) -> list[Fact]:
+    """Restore a lost assignment or extension: the stale end would otherwise kill the task."""
+    if not claim.supervisor:
+        return [_assigned(running, supervisor, claim.reserved_at, now)]
+    end = _end(running, now)
+    if claim.state == "assigned" and claim.expires_at and end and end > claim.expires_at:
+        return [ev.ClaimExtended(claim.id, end)]
+    return []
+
+
+def _recover(
+    state: State, command: cmd.TakeReport, lost: list[RunningClaim], supervisor: str, now: datetime
+) -> list[Fact]:
+    """Record lost claims again, oldest first, after ending the claims that they replaced."""
+    inventory = {gpu.uuid: gpu for gpu in nodes.gpus_of(command.report.inventory)}
+    reported = {running.id for running in command.report.claims}
+    holders = {uuid: dict(state.holders.get(uuid, {})) for one in lost for uuid in one.gpus}
+    facts: list[Fact] = []
+    for running in sorted(lost, key=lambda one: one.reserved_at):
+        began = claims.clamp(running.reserved_at, EPOCH, now)
+        share = thousandths(running.share)
+        for uuid in running.gpus:
+            while sum(holders[uuid].values()) + share > WHOLE:
+                stale = _replaced(state, command.node, supervisor, holders[uuid].keys() - reported)
+                if stale is None:
+                    raise Conflict(f"claim {running.id} runs on {uuid}, which another claim holds")
+                ending = ReleaseRequest(cause="lost", occurred_at=began)
+                facts.append(claims.emptied(stale, ending, now))
+                for shares in holders.values():
+                    shares.pop(stale.id, None)
+        gpus = tuple(inventory.get(uuid, Gpu(uuid, -1)) for uuid in running.gpus)
+        assigned = _assigned(running, supervisor, began, now)
+        facts += [_reserved(running, command.node, gpus, began, now), assigned]
+        if running.ended_at:
+            ended = claims.clamp(running.ended_at, assigned.occurred_at or began, now)
+            facts.append(
+                ev.ClaimReleased(running.id, "exited", None, running.exit_status, occurred_at=ended)
+            )
+        else:
+            for uuid in running.gpus:
+                holders[uuid][running.id] = share
+    return facts
+
+
+def _replaced(state: State, node: str, supervisor: str, candidates: set[str]) -> Claim | None:
+    """One of these claims that this agent can vouch is not running."""
+    for claim_id in sorted(candidates):
+        claim = state.claims[claim_id]
+        if claim.node == node and claim.supervisor in (None, supervisor):
+            return claim
+    return None
+
+
+def _reserved(
+    running: RunningClaim, node: str, gpus: tuple[Gpu, ...], began: datetime, now: datetime
+) -> ev.ClaimReserved:
+    return ev.ClaimReserved(
+        claim=running.id,
+        task=running.task,
+        owner=running.owner,
+        node=node,
+        gpus=gpus,
+        expires_at=_end(running, now),
+        deadline=_end(running, now),
+        worker=running.worker,
+        project=running.project,
+        share_milli=thousandths(running.share),
+        transient=running.transient,
+        recovered=True,
+        occurred_at=began,
+    )
+
+
+def _assigned(
+    running: RunningClaim, supervisor: str, earliest: datetime, now: datetime
+) -> ev.ClaimAssigned:
+    return ev.ClaimAssigned(
+        running.id,
+        running.enforcement,
+        _end(running, now),
+        supervisor,
+        running.program,
+        occurred_at=claims.clamp(running.assigned_at, earliest, now),
+    )
+
+
+def _end(running: RunningClaim, now: datetime) -> datetime | None:
+    latest = now + timedelta(seconds=MAX_DURATION_SECONDS)
+    return running.expires_at and claims.clamp(running.expires_at, EPOCH, latest)

@@ -1,0 +1,30 @@
+"""Tokens. The log holds a hash of each secret, never the secret."""
+
+from datetime import datetime, timedelta
+
+from gpuledger.core import commands as cmd
+from gpuledger.core.decisions.access import require_admin
+from gpuledger.core.errors import Conflict, NotFound
+from gpuledger.core.events import Fact, TokenIssued, TokenRevoked
+from gpuledger.core.records import FIRST_ADMIN, SYSTEM
+from gpuledger.core.state import State
+
+
+def issue(state: State, command: cmd.IssueToken, now: datetime) -> list[Fact]:
+    """A name that is in use gets a new secret, and its old one stops working."""
+    require_admin(command.caller, "issue tokens")
+    request = command.request
+    if request.name in (FIRST_ADMIN.name, SYSTEM.name):
+        raise Conflict(f"the name {request.name} is taken by the service itself")
+    old = state.tokens.get(request.name)
+    if old and (old.role, old.node) != (request.role, request.node):
+        raise Conflict(f"token {old.name} exists with another role or node; revoke it first")
+    expires_at = now + timedelta(seconds=request.duration) if request.duration else None
+    return [TokenIssued(request.name, request.role, command.secret_hash, request.node, expires_at)]
+
+
+def revoke(state: State, command: cmd.RevokeToken, now: datetime) -> list[Fact]:
+    require_admin(command.caller, "revoke tokens")
+    if command.name not in state.tokens:
+        raise NotFound(f"there is no token {command.name}")
+    return [TokenRevoked(command.name)]

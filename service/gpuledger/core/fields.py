@@ -1,0 +1,63 @@
+"""The kinds of value that callers send, with their limits (docs/api.md lists them)."""
+
+from datetime import datetime
+from typing import Annotated, Literal
+
+from msgspec import Meta
+
+WHOLE = 1000  # shares and resources are counted in thousandths, so that sums are exact
+MAX_GPUS_PER_NODE = 256
+MAX_DURATION_SECONDS = 366 * 24 * 3600
+MAX_CLAIMS_PER_OWNER = 50_000
+MAX_POSITION = 2**63 - 1
+
+# Each pattern ends in (?!\n) because Python's $ also matches before a final newline.
+_TEXT = r"^[^\x00-\x1f\x7f-\x9f]*$(?!\n)"
+_NODE = r"^[A-Za-z0-9][A-Za-z0-9._-]*$(?!\n)"
+_UUID = r"^[A-Za-z0-9][A-Za-z0-9._:/-]*$(?!\n)"
+_CLAIM = r"^[0-9a-f]{16}$(?!\n)"
+_HASH = r"^[0-9a-f]{64}$(?!\n)"
+
+PATTERNS_IN_WORDS = {
+    _TEXT: "text without NUL or other control characters",
+    _NODE: "a node name: letters, digits, '.', '_' and '-'",
+    _UUID: "a GPU UUID: letters, digits, '.', '_', ':', '/' and '-'",
+    _CLAIM: "a claim id: 16 hexadecimal digits",
+    _HASH: "a hash: 64 hexadecimal digits",
+}
+
+Name = Annotated[str, Meta(min_length=1, max_length=200, pattern=_TEXT)]
+Note = Annotated[str, Meta(max_length=1000, pattern=_TEXT)]
+NodeName = Annotated[str, Meta(max_length=200, pattern=_NODE)]
+Uuid = Annotated[str, Meta(max_length=128, pattern=_UUID)]
+ClaimId = Annotated[str, Meta(pattern=_CLAIM)]
+Hash = Annotated[str, Meta(pattern=_HASH)]
+Position = Annotated[int, Meta(ge=0, le=MAX_POSITION)]
+Number = Annotated[int, Meta(ge=0, lt=2**31)]
+Seconds = Annotated[float, Meta(gt=0, le=MAX_DURATION_SECONDS)]
+Share = Annotated[float, Meta(ge=0.001, le=1)]
+Moment = Annotated[datetime, Meta(tz=True)]
+ExitStatus = Annotated[int, Meta(ge=0, le=255)]
+
+Role = Literal["admin", "user", "auditor", "agent"]
+Enforcement = Literal["cgroup-v2", "cgroup-v1", "none"]
+ClaimState = Literal["reserved", "assigned", "releasing", "released"]
+GpuState = Literal["free", "reserved", "assigned", "releasing", "withheld"]
+AgentReason = Literal["exited", "not_started", "reboot", "lost"]
+ReleaseReason = Literal["requested", "expired", "forced", AgentReason]
+
+
+def thousandths(amount: float) -> int:
+    return round(amount * WHOLE)
+
+
+def from_thousandths(milli: int) -> int | float:
+    return milli / WHOLE if milli % WHOLE else milli // WHOLE
+
+
+def explain(error: Exception) -> str:
+    """A validation error's message, with our patterns put into words."""
+    message = str(error)
+    for pattern, words in PATTERNS_IN_WORDS.items():
+        message = message.replace(f"`str` matching regex {pattern!r}", words)
+    return message

@@ -1,0 +1,25 @@
+"""Replay: stored entries folded into a state, believing nothing."""
+
+from collections.abc import Iterable
+
+from gpuledger.core import chain, promises
+from gpuledger.core.apply import apply
+from gpuledger.core.chain import GENESIS, Entry, Head
+from gpuledger.core.state import State
+
+
+class Fold:
+    """A state, with the head of the chain that it came from."""
+
+    def __init__(self, head: Head = GENESIS, state: State | None = None) -> None:
+        self.head = head
+        self.state = state or State()
+
+    def take(self, entries: Iterable[Entry]) -> None:
+        """Raise BadLog at the first entry that breaks the chain or a promise."""
+        for entry in entries:
+            head = chain.check_links(self.head, (entry,))
+            event = chain.decode(entry)
+            promises.check(self.state, event)
+            apply(self.state, event)
+            self.head = head

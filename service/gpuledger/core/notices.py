@@ -1,0 +1,87 @@
+"""Events put into words. Those outside claims get a notice for each GPU that they touch."""
+
+from msgspec import Struct
+
+from gpuledger.core import events as ev
+from gpuledger.core.events import Event
+from gpuledger.core.records import Gpu
+
+INVENTORY_TYPES = ("gpu.added", "gpu.changed", "gpu.removed")
+
+
+class Notice(Struct, frozen=True):
+    type: str
+    detail: str
+    node: str | None = None
+    gpu: str | None = None
+    index: int | None = None
+
+
+def notices_of(event: Event) -> list[Notice]:
+    fact = event.data
+    match fact:
+        case ev.NodeRegistered():
+            return _inventory(fact)
+        case ev.NodeConnected():
+            return [Notice(fact.type, f"enforcement {fact.enforcement or 'unknown'}", fact.node)]
+        case ev.NodeSilent():
+            return [Notice(fact.type, "last heard from", fact.node)]
+        case ev.NodeReturned():
+            return [Notice(fact.type, "heard from again", fact.node)]
+        case ev.GpuDuplicated():
+            detail = f"also reported by {', '.join(fact.also_on)}"
+            return [Notice(fact.type, detail, fact.node, fact.gpu)]
+        case ev.HoldPlaced() | ev.HoldLifted():
+            detail = f"claim {fact.claim}: {fact.reason}"
+            return [Notice(fact.type, detail, fact.node, gpu) for gpu in fact.gpus or [None]]
+        case ev.TokenIssued():
+            return [Notice(fact.type, f"{fact.name}, role {fact.role}", fact.node)]
+        case ev.TokenRevoked():
+            return [Notice(fact.type, fact.name)]
+        case ev.LeaderStarted():
+            return [Notice(fact.type, f"gpuledger {fact.version}")]
+        case ev.LogBroken():
+            detail = f"{fact.witness} had seen {fact.position}:{fact.hash}, which is gone"
+            return [Notice(fact.type, detail)]
+    return []
+
+
+def _inventory(fact: ev.NodeRegistered) -> list[Notice]:
+    gpus = {gpu.uuid: gpu for gpu in fact.gpus}
+    notices = [Notice(fact.type, f"{len(gpus)} GPUs, driver {fact.driver or 'unknown'}", fact.node)]
+    notices += [Notice("gpu.removed", "no longer reported", fact.node, u) for u in fact.removed]
+    for type_, uuids in (("gpu.added", fact.added), ("gpu.changed", fact.changed)):
+        for gpu in filter(None, map(gpus.get, uuids)):
+            notices.append(Notice(type_, _describe(gpu), fact.node, gpu.uuid, gpu.index))
+    return notices
+
+
+def _describe(gpu: Gpu) -> str:
+    minor = "unknown" if gpu.minor is None else gpu.minor
+    words = f"{gpu.model or 'unknown model'}, index {gpu.index}, minor {minor}"
+    if gpu.simulated:
+        words += ", simulated"
+    return f"{words}: {gpu.problem}" if gpu.problem else words
+
+
+def claim_detail(fact: ev.Fact) -> str:
+    """What one of a claim's events says, in a few words."""
+    match fact:
+        case ev.ClaimReserved():
+            recovered = ", recorded again from its agent's report" if fact.recovered else ""
+            return f"for {fact.owner}, task {fact.task}{recovered}"
+        case ev.ClaimAssigned():
+            program = f", program {fact.program}" if fact.program else ""
+            return f"enforcement {fact.enforcement}{program}"
+        case ev.ClaimExtended():
+            return f"until {fact.expires_at:%Y-%m-%d %H:%M:%S} UTC"
+        case ev.ClaimRenumbered():
+            return "now index " + ", ".join(str(gpu.index) for gpu in fact.gpus)
+        case ev.ClaimCommandEnded():
+            return f"{fact.program}, exit status {fact.exit_status}"
+        case ev.ClaimReleasing():
+            return fact.reason + (f": {fact.note}" if fact.note else "")
+        case ev.ClaimReleased():
+            status = "" if fact.exit_status is None else f", exit status {fact.exit_status}"
+            return fact.reason + (f": {fact.note}" if fact.note else "") + status
+    return ""

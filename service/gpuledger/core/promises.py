@@ -1,0 +1,56 @@
+"""What every event must satisfy, whichever policy decided it.
+
+The writer asks before it stores an event, and replay and audit ask again.
+"""
+
+from gpuledger.core import events as ev
+from gpuledger.core.errors import BadLog
+from gpuledger.core.events import Event
+from gpuledger.core.fields import WHOLE
+from gpuledger.core.state import State
+
+
+def check(state: State, event: Event) -> None:
+    """Raise BadLog unless the event may come next."""
+    if reason := _objection(state, event):
+        raise BadLog(event.position, reason)
+
+
+def _objection(state: State, event: Event) -> str | None:
+    if event.position != state.position + 1:
+        return f"it follows position {state.position}"
+    if event.time < state.time:
+        return "time goes back"
+    fact = event.data
+    match fact:
+        case ev.ClaimReserved():
+            return _double_booking(state, fact)
+        case ev.ClaimFact() if fact.claim not in state.claims:
+            return f"claim {fact.claim} is not live"
+        case ev.ClaimRenumbered():
+            if [g.uuid for g in fact.gpus] != [g.uuid for g in state.claims[fact.claim].gpus]:
+                return f"claim {fact.claim} changes GPUs"
+        case ev.NodeRegistered():
+            if len({gpu.uuid for gpu in fact.gpus}) != len(fact.gpus):
+                return f"node {fact.node} lists one GPU twice"
+        case ev.NodeFact() if fact.node not in state.nodes:
+            return f"node {fact.node} is not registered"
+        case ev.HoldPlaced() if fact.claim in state.holds or len(set(fact.gpus)) != len(fact.gpus):
+            return f"the GPUs of claim {fact.claim} are held back twice"
+        case ev.HoldLifted() if fact.claim not in state.holds:
+            return f"claim {fact.claim} has no hold"
+    return None
+
+
+def _double_booking(state: State, fact: ev.ClaimReserved) -> str | None:
+    if fact.claim in state.claims:
+        return f"claim {fact.claim} is reserved twice"
+    if not 0 < fact.share_milli <= WHOLE:
+        return f"claim {fact.claim} has a share of {fact.share_milli} thousandths"
+    if len({gpu.uuid for gpu in fact.gpus}) != len(fact.gpus):
+        return f"claim {fact.claim} lists one GPU twice"
+    for gpu in fact.gpus:
+        if state.free_milli(gpu.uuid) < fact.share_milli:
+            others = ", ".join(state.holders[gpu.uuid])
+            return f"two holders: {gpu.uuid} goes to claim {fact.claim} while {others} holds it"
+    return None

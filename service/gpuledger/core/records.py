@@ -1,0 +1,97 @@
+"""The immutable records that the state is made of."""
+
+from datetime import datetime
+
+from msgspec import Struct
+
+from gpuledger.core.fields import ClaimState, Enforcement, ReleaseReason, Role
+
+
+class Gpu(Struct, frozen=True, gc=False):
+    """A GPU is its UUID. The rest are facts about it that can change; None is unknown."""
+
+    uuid: str
+    index: int
+    minor: int | None = None
+    device: str | None = None
+    model: str | None = None
+    memory_mib: int | None = None
+    simulated: bool = False
+    problem: str | None = None
+
+
+class Node(Struct, frozen=True):
+    name: str
+    gpus: tuple[Gpu, ...]
+    resources_milli: dict[str, int]
+    attributes: dict[str, str | int | float]
+    driver: str | None = None
+    has_agent: bool = False
+    enforcement: Enforcement | None = None
+    silent_since: datetime | None = None
+
+
+class Claim(Struct, frozen=True, gc=False):
+    id: str
+    task: str
+    worker: str | None
+    owner: str
+    project: str | None
+    node: str
+    gpus: tuple[Gpu, ...]
+    share_milli: int
+    transient: bool  # made by `run`, and so over when its command is
+    state: ClaimState
+    position: int  # of the last event that changed it
+    reserved_at: datetime
+    deadline: datetime | None  # the end that its owner asked for
+    expires_at: datetime | None  # the end now in force
+    assigned_at: datetime | None = None
+    enforcement: Enforcement | None = None
+    supervisor: str | None = None  # the agent that assigned it; None for a lease
+    program: str | None = None
+    exit_status: int | None = None
+    released_at: datetime | None = None
+    release_reason: ReleaseReason | None = None
+    note: str | None = None
+
+
+class Hold(Struct, frozen=True):
+    """GPUs kept back because a released claim's processes may still have them open."""
+
+    claim: str
+    node: str
+    gpus: tuple[str, ...]
+    supervisor: str | None
+    reason: str
+
+
+class Token(Struct, frozen=True):
+    name: str
+    role: Role
+    node: str | None
+    secret_hash: str
+    issued_at: datetime
+    expires_at: datetime | None
+
+
+class Break(Struct, frozen=True):
+    """A witness had seen this position and hash, and the log no longer holds them."""
+
+    witness: str
+    position: int
+    hash: str
+    noticed_at: datetime
+
+
+class Caller(Struct, frozen=True):
+    """Who gives a command. With `node` set, they can change things on that node only."""
+
+    name: str
+    role: Role
+    node: str | None = None
+    via: str | None = None  # the token that vouches for a login on a node
+
+
+SYSTEM = Caller("gpuledger", "admin")
+FIRST_ADMIN = Caller("admin", "admin")

@@ -1,0 +1,206 @@
+"""What callers send. Validation and the OpenAPI schemas both come from these types."""
+
+from typing import Annotated
+
+from msgspec import Meta, Struct
+
+from gpuledger.core.fields import (
+    MAX_GPUS_PER_NODE,
+    WHOLE,
+    AgentReason,
+    ClaimId,
+    Enforcement,
+    ExitStatus,
+    Hash,
+    Moment,
+    Name,
+    NodeName,
+    Note,
+    Number,
+    Position,
+    Role,
+    Seconds,
+    Share,
+    Uuid,
+    thousandths,
+)
+
+MAX_RUNNING = 2000  # claims in one report
+
+_PER_NODE = Meta(max_length=MAX_GPUS_PER_NODE)
+Amount = Annotated[float, Meta(ge=0, le=1e12)]
+Attribute = Note | Annotated[int, Meta(ge=-(2**53), le=2**53)] | float
+
+
+class Body(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
+    pass
+
+
+class ClaimRequest(Body, frozen=True):
+    """Give `gpus`, `gpu_ids` (UUIDs, or indexes on `node`) or `share` (a part of one GPU)."""
+
+    gpus: Number | None = None
+    gpu_ids: Annotated[tuple[Uuid | Number, ...], _PER_NODE] | None = None
+    share: Share | None = None
+    models: Annotated[tuple[Name, ...], Meta(max_length=32)] = ()
+    node: NodeName | None = None
+    task: Name | None = None
+    worker: Name | Number | None = None
+    project: Name | None = None
+    owner: Name | None = None
+    duration: Seconds | None = None
+    transient: bool = False
+    wait: bool = False
+
+    def __post_init__(self) -> None:
+        if self.gpus is None and self.gpu_ids is None and self.share is None:
+            raise ValueError("say how much: give `gpus`, `gpu_ids` or `share`")
+        if self.gpu_ids is not None and self.count != len(self.gpu_ids):
+            raise ValueError(f"`gpus` is {self.gpus}, but `gpu_ids` names {len(self.gpu_ids)}")
+        if self.share is not None:
+            if self.count != 1:
+                raise ValueError("`share` is a part of one GPU, so it goes with exactly one")
+            if self.share_milli / WHOLE != self.share:
+                raise ValueError("`share` is exact to thousandths: give at most three decimals")
+        if self.wait:
+            raise ValueError("`wait` must be false: this service has no queue")
+
+    @property
+    def count(self) -> int:
+        if self.gpus is not None:
+            return self.gpus
+        return 1 if self.gpu_ids is None else len(self.gpu_ids)
+
+    @property
+    def share_milli(self) -> int:
+        return WHOLE if self.share is None else thousandths(self.share)
+
+
+class AssignRequest(Body, frozen=True):
+    """Empty for a lease. The fields are for the node's agent."""
+
+    enforcement: Enforcement = "none"
+    supervisor: Name | None = None
+    program: Name | None = None
+
+
+class ExtendRequest(Body, frozen=True):
+    duration: Seconds
+
+
+class ReleaseRequest(Body, frozen=True):
+    """`force` is for admins, and needs a `reason`. The last three are for the node's agent."""
+
+    reason: Note | None = None
+    force: bool = False
+    cause: AgentReason | None = None
+    exit_status: ExitStatus | None = None
+    occurred_at: Moment | None = None
+
+    def __post_init__(self) -> None:
+        if self.force and not (self.reason or "").strip():
+            raise ValueError("`force` needs a `reason`")
+
+
+class LiftRequest(Body, frozen=True):
+    reason: Note
+
+    def __post_init__(self) -> None:
+        if not self.reason.strip():
+            raise ValueError("`reason` is empty")
+
+
+class CommandReport(Body, frozen=True):
+    program: Name
+    exit_status: ExitStatus
+
+
+class GpuReport(Body, frozen=True):
+    """`index` defaults to the place in the list. A `problem` withholds the GPU."""
+
+    uuid: Uuid
+    minor: Number | None = None
+    model: Name | None = None
+    memory_mib: Number | None = None
+    index: Number | None = None
+    device: Name | None = None
+    simulated: bool = False
+    problem: Note | None = None
+
+
+class Inventory(Body, frozen=True):
+    gpus: Annotated[tuple[GpuReport, ...], _PER_NODE]
+    resources: Annotated[dict[Name, Amount], Meta(max_length=64)] = {}
+    attributes: Annotated[dict[Name, Attribute], Meta(max_length=64)] = {}
+    driver: Name | None = None
+
+    def __post_init__(self) -> None:
+        _refuse_repeats("UUID", [gpu.uuid for gpu in self.gpus])
+        _refuse_repeats("minor number", [gpu.minor for gpu in self.gpus if gpu.minor is not None])
+        _refuse_repeats("index", self.indexes())
+
+    def indexes(self) -> list[int]:
+        return [place if gpu.index is None else gpu.index for place, gpu in enumerate(self.gpus)]
+
+
+class RunningClaim(Body, frozen=True):
+    """A claim that an agent supervises, in enough detail to record it again if it was lost."""
+
+    id: ClaimId
+    task: Name
+    owner: Name
+    gpus: Annotated[tuple[Uuid, ...], _PER_NODE]
+    enforcement: Enforcement
+    reserved_at: Moment
+    assigned_at: Moment
+    expires_at: Moment | None = None
+    ended_at: Moment | None = None
+    exit_status: ExitStatus | None = None
+    worker: Name | None = None
+    project: Name | None = None
+    share: Share = 1.0
+    transient: bool = False
+    program: Name | None = None
+
+    def __post_init__(self) -> None:
+        _refuse_repeats("UUID", list(self.gpus))
+
+
+class Checkpoint(Body, frozen=True):
+    position: Position
+    hash: Hash
+    time: Moment | None = None
+
+
+class Report(Body, frozen=True):
+    """All that an agent knows. `seen` is the newest checkpoint that the service gave it."""
+
+    inventory: Inventory
+    enforcement: Enforcement
+    supervisor: Name | None = None
+    claims: Annotated[tuple[RunningClaim, ...], Meta(max_length=MAX_RUNNING)] = ()
+    seen: Checkpoint | None = None
+
+    def __post_init__(self) -> None:
+        _refuse_repeats("claim", [claim.id for claim in self.claims])
+
+
+class TokenRequest(Body, frozen=True):
+    """An agent's token needs `node`. Without a `duration` a token does not expire."""
+
+    name: Name
+    role: Role
+    node: NodeName | None = None
+    duration: Seconds | None = None
+
+    def __post_init__(self) -> None:
+        if (self.role == "agent") != (self.node is not None):
+            raise ValueError("`node` is needed for the role agent, and for no other")
+
+
+def _refuse_repeats(what: str, values: list[str] | list[int]) -> None:
+    seen = set()
+    for value in values:
+        if value in seen:
+            raise ValueError(f"{what} {value} is listed twice")
+        seen.add(value)

@@ -1,0 +1,59 @@
+"""The state as one value, so that a restart need not replay the whole log."""
+
+from datetime import datetime
+
+from msgspec import Struct
+
+from gpuledger.core.keys import Key
+from gpuledger.core.records import Break, Claim, Hold, Node, Token
+from gpuledger.core.state import State
+
+VERSION = 1  # raise it when a record or `apply` changes: older snapshots are then passed over
+MIN_INTERVAL = 10_000
+
+
+class Snapshot(Struct, frozen=True):
+    position: int
+    time: datetime
+    nodes: list[Node]
+    claims: list[Claim]
+    holds: list[Hold]
+    tokens: list[Token]
+    breaks: list[Break]
+    keys: list[Key]
+
+
+def interval(state: State) -> int:
+    """Events between snapshots. It grows with the state, so their cost per event stays flat."""
+    return max(MIN_INTERVAL, len(state.homes) + len(state.claims))
+
+
+def take(state: State) -> Snapshot:
+    """A shallow copy: the records are immutable, so it can be encoded at leisure."""
+    return Snapshot(
+        position=state.position,
+        time=state.time,
+        nodes=list(state.nodes.values()),
+        claims=list(state.claims.values()),
+        holds=list(state.holds.values()),
+        tokens=list(state.tokens.values()),
+        breaks=list(state.breaks),
+        keys=list(state.keys.remembered(state.time)),
+    )
+
+
+def restore(snapshot: Snapshot) -> State:
+    state = State()
+    state.position, state.time = snapshot.position, snapshot.time
+    state.breaks = list(snapshot.breaks)
+    for node in snapshot.nodes:
+        state.put_node(node)
+    for claim in snapshot.claims:
+        state.add_claim(claim)
+    for hold in snapshot.holds:
+        state.add_hold(hold)
+    for token in snapshot.tokens:
+        state.put_token(token)
+    for key in snapshot.keys:
+        state.keys.add(key)
+    return state

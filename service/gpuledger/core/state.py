@@ -1,0 +1,172 @@
+"""The view that the log adds up to: nodes, live claims and tokens, with their indexes."""
+
+from collections import Counter
+from collections.abc import Iterable
+from datetime import UTC, datetime
+from typing import TypeVar
+
+from gpuledger.core.fields import WHOLE
+from gpuledger.core.keys import Keys
+from gpuledger.core.records import Break, Claim, Gpu, Hold, Node, Token
+from gpuledger.core.stock import Model, Offer, Stock, sizes
+
+EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+
+K = TypeVar("K")
+V = TypeVar("V")
+
+
+class State:
+    """Records are replaced, never edited, and only through the methods below."""
+
+    def __init__(self) -> None:
+        self.position = 0
+        self.time = EPOCH
+        self.nodes: dict[str, Node] = {}
+        self.claims: dict[str, Claim] = {}
+        self.holds: dict[str, Hold] = {}
+        self.tokens: dict[str, Token] = {}
+        self.breaks: list[Break] = []
+        self.keys = Keys()
+
+        # Indexes. The inner dicts are sets that keep their order.
+        self.holders: dict[str, dict[str, int]] = {}  # UUID -> claim -> thousandths
+        self.homes: dict[str, dict[str, Gpu]] = {}  # UUID -> the nodes that report it
+        self.on_node: dict[str, dict[str, None]] = {}
+        self.in_task: dict[str, dict[str, str | None]] = {}  # task -> claim -> worker
+        self.claim_counts: Counter[str] = Counter()  # by owner
+        self.node_sizes: Counter[tuple[Model, int]] = Counter()
+        self.tokens_by_hash: dict[str, Token] = {}
+        self._holds_on: dict[str, dict[str, Hold]] = {}
+        self._stock = Stock()
+        self._stale: dict[str, None] = {}
+
+        # The one thing here that is not from the log: nodes whose agent has yet to tell
+        # the present leader what it runs.
+        self.awaited: set[str] = set()
+
+    def put_node(self, node: Node) -> None:
+        if old := self.nodes.get(node.name):
+            self.node_sizes -= Counter(sizes(old.gpus))
+            self._touch(gpu.uuid for gpu in old.gpus)
+            for gpu in old.gpus:
+                _drop(self.homes, gpu.uuid, node.name)
+        self.nodes[node.name] = node
+        self.node_sizes.update(sizes(node.gpus))
+        for gpu in node.gpus:
+            self.homes.setdefault(gpu.uuid, {})[node.name] = gpu
+        self._touch(gpu.uuid for gpu in node.gpus)
+        self._stale[node.name] = None
+
+    def add_claim(self, claim: Claim) -> None:
+        self.claims[claim.id] = claim
+        self.on_node.setdefault(claim.node, {})[claim.id] = None
+        self.in_task.setdefault(claim.task, {})[claim.id] = claim.worker
+        self.claim_counts[claim.owner] += 1
+        for gpu in claim.gpus:
+            self.holders.setdefault(gpu.uuid, {})[claim.id] = claim.share_milli
+        self._touch(gpu.uuid for gpu in claim.gpus)
+
+    def remove_claim(self, claim: Claim) -> None:
+        del self.claims[claim.id]
+        _drop(self.on_node, claim.node, claim.id)
+        _drop(self.in_task, claim.task, claim.id)
+        self.claim_counts[claim.owner] -= 1
+        for gpu in claim.gpus:
+            _drop(self.holders, gpu.uuid, claim.id)
+        self._touch(gpu.uuid for gpu in claim.gpus)
+
+    def add_hold(self, hold: Hold) -> None:
+        self.holds[hold.claim] = hold
+        for uuid in hold.gpus:
+            self._holds_on.setdefault(uuid, {})[hold.claim] = hold
+        self._touch(hold.gpus)
+
+    def remove_hold(self, claim: str) -> None:
+        hold = self.holds.pop(claim)
+        for uuid in hold.gpus:
+            _drop(self._holds_on, uuid, claim)
+        self._touch(hold.gpus)
+
+    def put_token(self, token: Token) -> None:
+        self.remove_token(token.name)
+        self.tokens[token.name] = self.tokens_by_hash[token.secret_hash] = token
+
+    def remove_token(self, name: str) -> None:
+        if token := self.tokens.pop(name, None):
+            self.tokens_by_hash.pop(token.secret_hash, None)
+
+    def await_reports(self) -> None:
+        """Offer no agent's node until it reports: the log may be behind what it runs."""
+        self.awaited = {node.name for node in self.nodes.values() if node.has_agent}
+        self._stale.update(dict.fromkeys(self.nodes))
+
+    def reported(self, node: str) -> None:
+        self.awaited.discard(node)
+        self._stale[node] = None
+
+    def claims_on(self, node: str) -> list[Claim]:
+        return [self.claims[claim] for claim in self.on_node.get(node, ())]
+
+    def free_milli(self, uuid: str) -> int:
+        holders = self.holders.get(uuid)
+        return WHOLE - sum(holders.values()) if holders else WHOLE
+
+    def live_twins(self, uuid: str, node: str) -> list[str]:
+        """The other live nodes that report this UUID."""
+        homes = self.homes.get(uuid, ())
+        return sorted(n for n in homes if n != node and not self.nodes[n].silent_since)
+
+    def why_closed(self, node: Node) -> str | None:
+        """Why a node takes no new claims, if it does not."""
+        if node.silent_since:
+            return f"node {node.name} is silent"
+        if node.name in self.awaited:
+            return f"waiting for the agent of {node.name} to report"
+        return None
+
+    def why_withheld(self, node: Node, gpu: Gpu) -> str | None:
+        """Why a GPU is not offered, apart from its node being closed or its being taken."""
+        uuid = gpu.uuid
+        if uuid in self._holds_on:
+            hold = next(iter(self._holds_on[uuid].values()))
+            return f"claim {hold.claim} may still be running: {hold.reason}"
+        if gpu.problem:
+            return gpu.problem
+        if gpu.minor is None:
+            return "no minor number, so its device cannot be named in a rule"
+        if len(self.homes[uuid]) > 1 and (twins := self.live_twins(uuid, node.name)):
+            return f"duplicate UUID: also reported by {', '.join(twins[:3])}"
+        if uuid in self.holders:
+            holder = self.claims[next(iter(self.holders[uuid]))]
+            if holder.node != node.name:
+                return f"still held by claim {holder.id} on {holder.node}"
+        return None
+
+    def stock(self) -> Stock:
+        """What is on offer. Brought up to date on demand, so that replay does not pay for it."""
+        for name in self._stale:
+            self._stock.update(name, self._offers(self.nodes[name]))
+        self._stale.clear()
+        return self._stock
+
+    def _offers(self, node: Node) -> list[Offer] | None:
+        if self.why_closed(node):
+            return None
+        return [
+            (gpu, free)
+            for gpu in node.gpus
+            if (free := self.free_milli(gpu.uuid)) > 0 and not self.why_withheld(node, gpu)
+        ]
+
+    def _touch(self, uuids: Iterable[str]) -> None:
+        for uuid in uuids:
+            for node in self.homes.get(uuid, ()):
+                self._stale[node] = None
+
+
+def _drop(index: dict[K, dict[str, V]], key: K, member: str) -> None:
+    members = index[key]
+    del members[member]
+    if not members:
+        del index[key]

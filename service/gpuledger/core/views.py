@@ -1,0 +1,230 @@
+"""What callers are shown of the state. These shapes are public: add to them, never take away."""
+
+from datetime import datetime
+
+from msgspec import Struct
+
+from gpuledger.core import records
+from gpuledger.core.fields import (
+    WHOLE,
+    ClaimState,
+    Enforcement,
+    GpuState,
+    ReleaseReason,
+    Role,
+    from_thousandths,
+)
+from gpuledger.core.records import Break, Gpu, Hold
+from gpuledger.core.state import State
+
+
+class ClaimView(Struct, frozen=True, gc=False):
+    """`enforcement` is null until the claim is assigned. `position` is that of its last change."""
+
+    id: str
+    task: str
+    worker: str | None
+    owner: str
+    project: str | None
+    state: ClaimState
+    node: str
+    gpus: tuple[Gpu, ...]
+    share: float
+    enforcement: Enforcement | None
+    supervisor: str | None
+    transient: bool
+    reserved_at: datetime
+    assigned_at: datetime | None
+    expires_at: datetime | None
+    released_at: datetime | None
+    release_reason: ReleaseReason | None
+    note: str | None
+    program: str | None
+    exit_status: int | None
+    position: int
+
+
+class TaskView(Struct, frozen=True):
+    task: str
+    claims: list[ClaimView]
+    next: str | None
+
+
+class GpuView(Struct, frozen=True):
+    """`reason` says why it takes no new claim, unless that is only because it is held."""
+
+    uuid: str
+    node: str
+    index: int
+    minor: int | None
+    device: str | None
+    model: str | None
+    memory_mib: int | None
+    simulated: bool
+    state: GpuState
+    reason: str | None
+    claims: list[str]
+
+
+class NodeView(Struct, frozen=True):
+    """`enforcement` is what the node's agent gives to new tasks; null without an agent."""
+
+    name: str
+    gpus: list[GpuView]
+    resources: dict[str, int | float]
+    attributes: dict[str, str | int | float]
+    driver: str | None
+    has_agent: bool
+    enforcement: Enforcement | None
+    silent: bool
+    silent_since: datetime | None
+
+
+class TokenView(Struct, frozen=True):
+    name: str
+    role: Role
+    node: str | None
+    issued_at: datetime
+    expires_at: datetime | None
+
+
+class NewToken(TokenView, frozen=True):
+    """`token` is the secret. It is shown this once, and is stored nowhere."""
+
+    token: str
+    replaced: bool
+
+
+class TokenList(Struct, frozen=True):
+    tokens: list[TokenView]
+
+
+class Assignments(Struct, frozen=True):
+    """The claims that hold GPUs. An agent must empty those releasing, and those in `holds`."""
+
+    position: int
+    hash: str
+    time: datetime
+    claims: list[ClaimView]
+    holds: list[Hold]
+    report_needed: bool = False
+
+
+class Fleet(Struct, frozen=True):
+    """Nodes and claims at one position of the log."""
+
+    position: int
+    hash: str
+    at: datetime
+    nodes: list[NodeView]
+    claims: list[ClaimView]
+    breaks: list[Break]
+
+
+class Pulse(Struct, frozen=True):
+    """The answer to a heartbeat or a report. Send the next heartbeat in `interval` seconds."""
+
+    position: int
+    hash: str
+    time: datetime
+    report_needed: bool
+    interval: float
+
+
+def claim_view(claim: records.Claim) -> ClaimView:
+    return ClaimView(
+        id=claim.id,
+        task=claim.task,
+        worker=claim.worker,
+        owner=claim.owner,
+        project=claim.project,
+        state=claim.state,
+        node=claim.node,
+        gpus=claim.gpus,
+        share=claim.share_milli / WHOLE,
+        enforcement=claim.enforcement,
+        supervisor=claim.supervisor,
+        transient=claim.transient,
+        reserved_at=claim.reserved_at,
+        assigned_at=claim.assigned_at,
+        expires_at=claim.expires_at,
+        released_at=claim.released_at,
+        release_reason=claim.release_reason,
+        note=claim.note,
+        program=claim.program,
+        exit_status=claim.exit_status,
+        position=claim.position,
+    )
+
+
+def gpu_view(state: State, node: records.Node, gpu: Gpu) -> GpuView:
+    holders = [state.claims[claim] for claim in state.holders.get(gpu.uuid, ())]
+    here = [claim for claim in holders if claim.node == node.name]
+    reason = state.why_withheld(node, gpu) or state.why_closed(node)
+    shown: GpuState = "withheld" if reason else "free"
+    for held in ("releasing", "reserved", "assigned"):  # of several sharers, the busiest shows
+        if any(claim.state == held for claim in here):
+            shown = held
+    return GpuView(
+        uuid=gpu.uuid,
+        node=node.name,
+        index=gpu.index,
+        minor=gpu.minor,
+        device=gpu.device,
+        model=gpu.model,
+        memory_mib=gpu.memory_mib,
+        simulated=gpu.simulated,
+        state=shown,
+        reason=reason,
+        claims=[claim.id for claim in here],
+    )
+
+
+def node_view(state: State, node: records.Node) -> NodeView:
+    return NodeView(
+        name=node.name,
+        gpus=[gpu_view(state, node, gpu) for gpu in node.gpus],
+        resources={name: from_thousandths(milli) for name, milli in node.resources_milli.items()},
+        attributes=node.attributes,
+        driver=node.driver,
+        has_agent=node.has_agent,
+        enforcement=node.enforcement,
+        silent=node.silent_since is not None,
+        silent_since=node.silent_since,
+    )
+
+
+def token_view(token: records.Token) -> TokenView:
+    return TokenView(token.name, token.role, token.node, token.issued_at, token.expires_at)
+
+
+def assignments(state: State, head_hash: bytes, node: str | None) -> Assignments:
+    return Assignments(
+        position=state.position,
+        hash=head_hash.hex(),
+        time=state.time,
+        claims=_claims(state, node),
+        holds=[hold for hold in state.holds.values() if node in (None, hold.node)],
+        report_needed=node is not None and report_needed(state, node),
+    )
+
+
+def fleet(state: State, head_hash: bytes, at: datetime, node: str | None) -> Fleet:
+    names = sorted(name for name in state.nodes if node in (None, name))
+    return Fleet(
+        position=state.position,
+        hash=head_hash.hex(),
+        at=at,
+        nodes=[node_view(state, state.nodes[name]) for name in names],
+        claims=_claims(state, node),
+        breaks=list(state.breaks),
+    )
+
+
+def report_needed(state: State, name: str) -> bool:
+    node = state.nodes.get(name)
+    return node is None or node.enforcement is None or name in state.awaited
+
+
+def _claims(state: State, node: str | None) -> list[ClaimView]:
+    return [claim_view(c) for c in (state.claims_on(node) if node else state.claims.values())]

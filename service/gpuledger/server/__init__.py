@@ -1,0 +1,1 @@
+"""The service: one writer, its timers and leadership, and the REST routes."""

@@ -1,0 +1,101 @@
+"""Leadership: take the lock, rebuild the state, serve; on any failure, start over."""
+
+import asyncio
+import logging
+from dataclasses import dataclass
+
+from gpuledger import __version__
+from gpuledger.core.chain import Head
+from gpuledger.core.commands import StartLeading
+from gpuledger.core.records import SYSTEM
+from gpuledger.core.requests import Checkpoint
+from gpuledger.server.derived import Derived
+from gpuledger.server.timers import Timers
+from gpuledger.server.writer import Clock, Writer, wall_clock
+from gpuledger.store import log
+from gpuledger.store.database import Appender, Database, Misconfigured, Unavailable
+from gpuledger.store.migrate import migrate
+from gpuledger.store.replay import replay
+
+RETRY_SECONDS = 0.25
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Term:
+    """One unbroken spell as leader, and all that ends with it."""
+
+    database: Database
+    writer: Writer
+    timers: Timers
+    derived: Derived
+
+
+class Leader:
+    def __init__(self, database: Database, node_timeout: float, clock: Clock = wall_clock) -> None:
+        self.has_led = asyncio.Event()
+        self._database = database
+        self._node_timeout = node_timeout
+        self._clock = clock
+        self._term: Term | None = None
+        self._why_not = "the service is starting"
+        self._acknowledged: Checkpoint | None = None
+
+    def term(self) -> Term:
+        if self._term is None:
+            raise Unavailable(self._why_not)
+        return self._term
+
+    def end_long_polls(self) -> None:
+        if self._term:
+            self._term.writer.changes.close()
+
+    async def run(self) -> None:
+        """Lead whenever we can. Raises only what waiting cannot cure, such as a damaged log."""
+        while True:
+            try:
+                async with self._database.lead() as appender:
+                    await migrate(self._database)
+                    await self._serve(await self._prepare(appender))
+            except (Unavailable, Misconfigured) as error:
+                # A database that vanishes under a running service is probably being restored.
+                if isinstance(error, Misconfigured) and not self.has_led.is_set():
+                    raise
+                if str(error) != self._why_not:
+                    logger.warning("not leading", extra={"reason": error})
+                self._why_not = str(error)
+            await asyncio.sleep(RETRY_SECONDS)
+
+    async def _prepare(self, appender: Appender) -> Term:
+        writer = Writer(appender, await replay(self._database, save=True), self._clock)
+        timers = Timers(writer, self._node_timeout)
+        writer.state.await_reports()
+        lost = self._acknowledged
+        if lost and await log.holds(self._database, Head(lost.position, bytes.fromhex(lost.hash))):
+            lost = None
+        if lost:
+            logger.error("the log has lost acknowledged events", extra={"had": lost.position})
+        writer.submit(StartLeading(SYSTEM, __version__, lost))
+        return Term(self._database, writer, timers, Derived(self._database, writer))
+
+    async def _serve(self, term: Term) -> None:
+        writer = term.writer
+        jobs = [asyncio.create_task(writer.run())]
+        try:
+            # Once leader.started is committed, no earlier leader's append can succeed.
+            await writer.settled()
+            jobs += [asyncio.create_task(job.run()) for job in (term.timers, term.derived)]
+            self._term, self._why_not = term, "the service is stopping"
+            self.has_led.set()
+            details = {"database": self._database.name, "position": writer.head.position}
+            logger.info("leading", extra=details)
+            await asyncio.gather(*jobs)
+        finally:
+            if self._term:
+                position, hash_ = writer.committed
+                self._acknowledged = Checkpoint(position, hash_.hex(), writer.now())
+            self._term = None
+            for job in jobs:
+                job.cancel()
+            await asyncio.gather(*jobs, return_exceptions=True)

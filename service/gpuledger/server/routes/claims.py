@@ -1,0 +1,133 @@
+"""Claims and tasks."""
+
+import secrets
+
+from gpuledger.core import commands as cmd
+from gpuledger.core import requests as rq
+from gpuledger.core.answers import Steps
+from gpuledger.core.decisions.access import require_control, require_writer
+from gpuledger.core.decisions.reserve import earlier_claim
+from gpuledger.core.errors import Conflict, NotFound, NotLive
+from gpuledger.core.fields import Name, Position
+from gpuledger.core.protocol import KEY_HEADER
+from gpuledger.core.records import Claim
+from gpuledger.core.views import ClaimView, TaskView, claim_view
+from gpuledger.server import changes
+from gpuledger.server.routing import Call, Limit, Query, Routes, Wait, checked
+from gpuledger.store import stories, who
+from gpuledger.store.stories import Story
+
+routes = Routes()
+
+
+class ClaimQuery(Query, frozen=True):
+    wait: Wait = 0
+    after: Position | None = None
+
+
+class TaskQuery(Query, frozen=True):
+    after: Position = 0
+    limit: Limit = 1000
+
+
+@routes("POST", "/v1/claims", status=201, headers={KEY_HEADER: Name})
+async def reserve(call: Call, body: rq.ClaimRequest) -> ClaimView:
+    """Reserve GPUs on one node, all or nothing.
+
+    409 if they do not fit now, and 422 if they would not fit even an idle, healthy fleet.
+    """
+    key = call.request.headers.get(KEY_HEADER)
+    if key is not None:
+        key = checked(key.removeprefix('"').removesuffix('"'), Name, KEY_HEADER)
+    command = cmd.Reserve(call.caller, secrets.token_hex(8), body, key)
+    require_writer(call.caller, body.node)
+    if earlier := earlier_claim(call.state, command, call.term.writer.now()):
+        return claim_view(await _find(call, earlier))
+    return claim_view(call.submit(command) or await _find(call, command.claim))
+
+
+@routes("GET", "/v1/claims/{id}")
+async def get_claim(call: Call, id: Name, query: ClaimQuery) -> ClaimView:
+    """A claim, live or finished.
+
+    With `wait`, answer at its next change, or at once if its position is not `after`.
+    """
+    claim = call.state.claims.get(id)
+    if claim and query.after in (None, claim.position):
+        await call.wait(changes.of_claim(id), query.wait)
+    return claim_view(await _find(call, id))
+
+
+@routes("GET", "/v1/claims/{id}/steps")
+async def get_steps(call: Call, id: Name) -> Steps:
+    """What has happened to a claim: who acted, when and why."""
+    events = await who.events_of(call.term.database, await _story(call, id))
+    return Steps([who.step(event) for event in events])
+
+
+@routes("POST", "/v1/claims/{id}/assign")
+async def assign(call: Call, id: Name, body: rq.AssignRequest) -> ClaimView:
+    """Put a claim to use: as a lease, or, from the node's agent, under enforcement."""
+    return await _change(call, id, cmd.Assign(call.caller, id, body))
+
+
+@routes("POST", "/v1/claims/{id}/extend")
+async def extend(call: Call, id: Name, body: rq.ExtendRequest) -> ClaimView:
+    """Make a claim's end at least `duration` seconds from now."""
+    return await _change(call, id, cmd.Extend(call.caller, id, body))
+
+
+@routes("POST", "/v1/claims/{id}/release")
+async def release(call: Call, id: Name, body: rq.ReleaseRequest) -> ClaimView:
+    """Give a claim's GPUs back.
+
+    A claim that an agent assigned is `releasing` until that agent has emptied it.
+    """
+    return await _change(call, id, cmd.Release(call.caller, id, body))
+
+
+@routes("POST", "/v1/claims/{id}/lift")
+async def lift_hold(call: Call, id: Name, body: rq.LiftRequest) -> ClaimView:
+    """Offer again the GPUs that a forced release left withheld. Admins only."""
+    return await _change(call, id, cmd.LiftHold(call.caller, id, body))
+
+
+@routes("POST", "/v1/claims/{id}/commands")
+async def end_command(call: Call, id: Name, body: rq.CommandReport) -> ClaimView:
+    """Record that a command run inside a claim has ended. For the node's agent."""
+    return await _change(call, id, cmd.EndCommand(call.caller, id, body))
+
+
+@routes("GET", "/v1/tasks/{task}")
+async def get_task(call: Call, task: Name, query: TaskQuery) -> TaskView:
+    """A task's claims, live and finished, oldest first."""
+    await call.term.derived.history_ready()
+    found = await stories.of_task(call.term.database, task, query.after, query.limit + 1)
+    if not found and not query.after:
+        raise NotFound(f"there is no task {task}")
+    shown = found[: query.limit]
+    more = call.link(after=shown[-1].positions[0]) if len(found) > len(shown) else None
+    return TaskView(task, [claim_view(story.claim) for story in shown], more)
+
+
+async def _change(call: Call, claim_id: str, command: cmd.Command) -> ClaimView:
+    try:
+        return claim_view(call.submit(command) or await _find(call, claim_id))
+    except NotLive:
+        finished = await _find(call, claim_id)
+    require_control(call.caller, finished)
+    if not isinstance(command, cmd.Release | cmd.LiftHold):  # to repeat these is harmless
+        raise Conflict(f"claim {claim_id} was released ({finished.release_reason})")
+    return claim_view(finished)
+
+
+async def _find(call: Call, claim_id: str) -> Claim:
+    return call.state.claims.get(claim_id) or (await _story(call, claim_id)).claim
+
+
+async def _story(call: Call, claim_id: str) -> Story:
+    await call.term.derived.history_ready()
+    found = await stories.of_claims(call.term.database, [claim_id])
+    if not found:
+        raise NotFound(f"there is no claim {claim_id}")
+    return found[claim_id]

@@ -1,0 +1,103 @@
+"""The raw log: in pages, as a live stream, and as an export.
+
+All three read committed rows from the database at the reader's own pace, so a slow reader holds
+nothing in memory and cannot hold up the writer.
+"""
+
+import msgspec
+
+from gpuledger.core import chain, export
+from gpuledger.core.answers import EventPage, EventView
+from gpuledger.core.chain import Entry
+from gpuledger.core.fields import Position
+from gpuledger.core.requests import Checkpoint
+from gpuledger.server import changes
+from gpuledger.server.routes import moments
+from gpuledger.server.routing import Call, Limit, Query, Routes, Wait, checked
+from gpuledger.store import log
+
+EVENT_STREAM = "text/event-stream"
+JSON_LINES = "application/jsonl"
+KEEP_ALIVE_SECONDS = 15
+
+routes = Routes()
+
+
+class EventsQuery(Query, frozen=True):
+    after: Position = 0
+    limit: Limit = 1000
+    wait: Wait = 0
+
+
+class ExportQuery(Query, frozen=True):
+    upto: Position | None = None
+
+
+@routes("GET", "/v1/events", headers={"Last-Event-ID": Position}, streams=EVENT_STREAM)
+async def list_events(call: Call, query: EventsQuery) -> EventPage | None:
+    """Events after a position. Auditors and admins only.
+
+    With `wait`, an empty page waits for an event. With `Accept: text/event-stream`, they come
+    as server-sent events without end, and `Last-Event-ID` takes the place of `after`.
+    """
+    call.require_auditor("read raw events")
+    if EVENT_STREAM in call.request.headers.get("Accept", ""):
+        resume = call.request.headers.get("Last-Event-ID")
+        after = checked(resume, Position, "Last-Event-ID") if resume else query.after
+        await _stream(call, moments.position(call, after))
+        return None
+    if query.after >= call.state.position:
+        await call.wait(changes.LOG, query.wait)
+    upto = call.state.position
+    await call.term.writer.settled()
+    entries = await log.read(call.term.database, query.after, query.limit, upto)
+    more = entries and entries[-1].position < upto
+    return EventPage(
+        list(map(_view, entries)), call.link(after=entries[-1].position) if more else None
+    )
+
+
+@routes("GET", "/v1/audit/checkpoint")
+async def get_checkpoint(call: Call) -> Checkpoint:
+    """The newest position and its hash. Whoever keeps them can later prove a rewrite."""
+    position, hash_ = call.term.writer.head
+    return Checkpoint(position, hash_.hex(), call.state.time)
+
+
+@routes("GET", "/v1/audit/export", streams=JSON_LINES)
+async def export_log(call: Call, query: ExportQuery) -> None:
+    """The whole log, or its start `upto` a position, as JSON Lines. Auditors and admins only."""
+    call.require_auditor("export the log")
+    upto = call.state.position if query.upto is None else moments.position(call, query.upto)
+    stream = await call.open_stream(JSON_LINES)
+    async for entries in log.pages(call.term.database, 0, upto):
+        call.check_token()
+        await stream.write(export.write(entries))
+
+
+async def _stream(call: Call, after: int) -> None:
+    writer = call.term.writer
+    stream = await call.open_stream(EVENT_STREAM)
+    await stream.write(b"retry: 1000\n\n")
+    while not writer.changes.closed:
+        if after == call.state.position:
+            await call.wait(changes.LOG, KEEP_ALIVE_SECONDS)
+        upto = call.state.position
+        await writer.settled()
+        if upto == after:
+            await stream.write(b":\n\n")
+        async for entries in log.pages(call.term.database, after, upto):
+            call.check_token()
+            await stream.write(b"".join(map(_message, entries)))
+        after = upto
+
+
+def _view(entry: Entry) -> EventView:
+    event = chain.envelope(entry)
+    return EventView(
+        event.v, event.position, event.time, event.type, event.actor, event.data, entry.hash.hex()
+    )
+
+
+def _message(entry: Entry) -> bytes:
+    return b"id: %d\ndata: %s\n\n" % (entry.position, msgspec.json.encode(_view(entry)))

@@ -1,0 +1,60 @@
+"""Times and zones in a query, and the state as it was at one of them."""
+
+from datetime import datetime
+from typing import NamedTuple
+
+from gpuledger.core.errors import Invalid
+from gpuledger.core.state import State
+from gpuledger.core.times import parse_time, parse_zone
+from gpuledger.server.routing import Call
+from gpuledger.store import replay
+
+CLOCK_SKEW_SECONDS = 60  # a caller's "now" may be a little ahead of ours
+
+
+class Then(NamedTuple):
+    state: State
+    hash: bytes
+    at: datetime
+
+
+def time(call: Call, text: str | None, tz: str) -> datetime | None:
+    return parse_time(text, call.term.writer.now(), parse_zone(tz)) if text else None
+
+
+def period(
+    call: Call, start_text: str | None, end_text: str | None, tz: str
+) -> tuple[datetime | None, datetime | None]:
+    start, end = time(call, start_text, tz), time(call, end_text, tz)
+    if start and end and end <= start:
+        raise Invalid("`to` must be later than `from`; a bare date means the start of that day")
+    return start, end
+
+
+def past(call: Call, text: str | None, tz: str) -> datetime:
+    at = time(call, text, tz)
+    now = call.term.writer.now()
+    if at and (at - now).total_seconds() > CLOCK_SKEW_SECONDS:
+        raise Invalid(f"{text} is in the future: it is now {now:%Y-%m-%d %H:%M:%S} UTC")
+    return min(at or now, now)
+
+
+def position(call: Call, wanted: int) -> int:
+    if wanted > call.state.position:
+        raise Invalid(f"there is no position {wanted}: the log ends at {call.state.position}")
+    return wanted
+
+
+async def state_at(call: Call, at: str | None, tz: str) -> Then:
+    """`at` is a time, or a whole number for a position of the log. Without it: now."""
+    term = call.term
+    if at is None:
+        return Then(call.state, term.writer.head.hash, term.writer.now())
+    if at.isascii() and at.isdigit():
+        upto = position(call, int(at))
+        await term.writer.settled()
+        fold = await replay.replay(term.database, upto)
+        return Then(fold.state, fold.head.hash, fold.state.time)
+    moment = past(call, at, tz)
+    fold = await replay.replay_to_time(term.database, moment, await term.derived.history_ready())
+    return Then(fold.state, fold.head.hash, moment)

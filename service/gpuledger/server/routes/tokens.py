@@ -1,0 +1,36 @@
+"""Tokens. Admins only."""
+
+import msgspec
+
+from gpuledger.core import commands as cmd
+from gpuledger.core.decisions.access import require_admin
+from gpuledger.core.fields import Name
+from gpuledger.core.requests import TokenRequest
+from gpuledger.core.views import NewToken, TokenList, token_view
+from gpuledger.server import auth
+from gpuledger.server.routing import Call, Routes
+
+routes = Routes()
+
+
+@routes("POST", "/v1/tokens", status=201)
+async def issue_token(call: Call, body: TokenRequest) -> NewToken:
+    """Make a token. One that has this name already is replaced, and stops working."""
+    secret, replaced = auth.new_secret(), body.name in call.state.tokens
+    call.submit(cmd.IssueToken(call.caller, body, auth.hash_of(secret)))
+    view = token_view(call.state.tokens[body.name])
+    return NewToken(**msgspec.structs.asdict(view), token=secret, replaced=replaced)
+
+
+@routes("GET", "/v1/tokens")
+async def list_tokens(call: Call) -> TokenList:
+    """Every token that has not been revoked, without its secret."""
+    require_admin(call.caller, "list tokens")
+    return TokenList([token_view(token) for _, token in sorted(call.state.tokens.items())])
+
+
+@routes("DELETE", "/v1/tokens/{name}")
+async def revoke_token(call: Call, name: Name) -> TokenList:
+    """Revoke a token, and list those that remain. Its owner's claims are left as they are."""
+    call.submit(cmd.RevokeToken(call.caller, name))
+    return await list_tokens(call)

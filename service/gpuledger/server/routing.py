@@ -1,0 +1,201 @@
+"""What every route shares: parsing, the token, waiting for the commit, and errors.
+
+A handler takes a Call, then typed arguments named `body`, `query`, or after parts of its path.
+Those types validate the request, and with its return type they make the OpenAPI document.
+"""
+
+import logging
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Annotated, Any, TypeVar, get_type_hints
+
+import msgspec
+from aiohttp import web
+
+from gpuledger.core.commands import Command
+from gpuledger.core.errors import Forbidden, Invalid, Malformed, TooLarge
+from gpuledger.core.fields import explain
+from gpuledger.core.protocol import MAX_BODY_BYTES, MAX_PAGE, MAX_WAIT_SECONDS
+from gpuledger.core.records import Caller, Claim
+from gpuledger.core.state import State
+from gpuledger.server import problems
+from gpuledger.server.auth import Authenticator
+from gpuledger.server.changes import Topic
+from gpuledger.server.leader import Leader, Term
+
+Wait = Annotated[float, msgspec.Meta(ge=0, le=MAX_WAIT_SECONDS)]
+Limit = Annotated[int, msgspec.Meta(ge=1, le=MAX_PAGE)]
+
+Handler = TypeVar("Handler", bound=Callable[..., Awaitable[Any]])
+
+logger = logging.getLogger(__name__)
+_encode = msgspec.json.Encoder().encode
+
+
+class Query(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    pass
+
+
+class Call:
+    """One request, with the term that serves it and who is calling."""
+
+    __slots__ = ("_authenticate", "caller", "request", "stream", "term")
+
+    def __init__(self, request: web.Request, term: Term, authenticate: Authenticator) -> None:
+        self.request = request
+        self.term = term
+        self.caller: Caller = authenticate(request.headers, term.writer)
+        self.stream: web.StreamResponse | None = None
+        self._authenticate = authenticate
+
+    @property
+    def state(self) -> State:
+        return self.term.writer.state
+
+    def submit(self, command: Command) -> Claim | None:
+        return self.term.writer.submit(command)
+
+    async def wait(self, topic: Topic, seconds: float) -> None:
+        await self.term.writer.changes.wait(topic, seconds)
+        self.check_token()
+
+    def check_token(self) -> None:
+        """For calls that last: the token may have been revoked meanwhile."""
+        self._authenticate(self.request.headers, self.term.writer)
+
+    def require_auditor(self, action: str) -> None:
+        if self.caller.role not in ("admin", "auditor"):
+            raise Forbidden(f"only an auditor or an admin may {action}")
+
+    def link(self, **changes: str | int) -> str:
+        return str(self.request.rel_url.update_query(changes))
+
+    async def open_stream(self, content_type: str) -> web.StreamResponse:
+        await self.term.writer.settled()
+        self.stream = web.StreamResponse(headers={"Cache-Control": "no-store"})
+        self.stream.content_type = content_type
+        await self.stream.prepare(self.request)
+        return self.stream
+
+
+@dataclass
+class Route:
+    method: str
+    path: str
+    handler: Callable[..., Awaitable[Any]]
+    status: int
+    headers: Mapping[str, Any]
+    streams: str | None  # the media type that it can stream
+    arguments: dict[str, Any] = field(init=False)
+    reply: Any = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.arguments = get_type_hints(self.handler, include_extras=True)
+        self.reply = self.arguments.pop("return")
+        del self.arguments["call"]
+
+
+class Routes(list[Route]):
+    def __call__(
+        self,
+        method: str,
+        path: str,
+        *,
+        status: int = 200,
+        headers: Mapping[str, Any] | None = None,
+        streams: str | None = None,
+    ) -> Callable[[Handler], Handler]:
+        def register(handler: Handler) -> Handler:
+            self.append(Route(method, path, handler, status, headers or {}, streams))
+            return handler
+
+        return register
+
+
+def endpoint(
+    route: Route, leader: Leader, authenticate: Authenticator
+) -> Callable[[web.Request], Awaitable[web.StreamResponse]]:
+    parsers = {name: _parser(name, type_) for name, type_ in route.arguments.items()}
+
+    async def handle(request: web.Request) -> web.StreamResponse:
+        call = None
+        try:
+            body = await _read(request) if "body" in parsers else b""
+            term = leader.term()
+            try:
+                call = Call(request, term, authenticate)
+                arguments = {name: parse(request, body) for name, parse in parsers.items()}
+                reply = await route.handler(call, **arguments)
+            finally:
+                # A refusal, too, can rest on events that are not yet committed.
+                await term.writer.settled()
+        except Exception as error:
+            return _failure(request, call, error)
+        if call.stream is not None:
+            return call.stream
+        return web.Response(body=_encode(reply), status=route.status, headers=_JSON)
+
+    return handle
+
+
+_JSON = {"Content-Type": "application/json"}
+
+
+def checked(value: object, type_: Any, what: str) -> Any:
+    """Validate text from a path, a query or a header."""
+    try:
+        _encode(value)  # refuses bytes that were not UTF-8
+        return msgspec.convert(value, type_, strict=False)
+    except (msgspec.ValidationError, UnicodeError) as error:
+        raise Invalid(f"bad {what}: {explain(error)}") from None
+
+
+def _parser(name: str, type_: Any) -> Callable[[web.Request, bytes], Any]:
+    if name == "query":
+        return lambda request, _: checked(_query(request), type_, "query")
+    if name != "body":
+        return lambda request, _: checked(request.match_info[name], type_, name)
+    decode = msgspec.json.Decoder(type_).decode
+
+    def parse_body(request: web.Request, body: bytes) -> Any:
+        try:
+            return decode(body or b"{}")
+        except msgspec.ValidationError as error:
+            raise Invalid(explain(error)) from None
+        except (msgspec.DecodeError, UnicodeError) as error:
+            raise _malformed(body, error) from None
+
+    return parse_body
+
+
+def _malformed(body: bytes, error: Exception) -> Malformed:
+    hint = "; a lone surrogate, such as \\ud800, is not text" if b"\\ud" in body.lower() else ""
+    return Malformed(f"the body is not UTF-8 JSON: {error}{hint}")
+
+
+def _query(request: web.Request) -> dict[str, str]:
+    query = request.query
+    joined = {name: ",".join(query.getall(name)) for name in set(query)}
+    return {name: value for name, value in joined.items() if value}
+
+
+async def _read(request: web.Request) -> bytes:
+    try:
+        if (request.content_length or 0) <= MAX_BODY_BYTES:
+            return await request.read()
+    except web.HTTPRequestEntityTooLarge:
+        pass
+    except web.RequestPayloadError as error:
+        raise Malformed(f"the body cannot be read: {error}") from None
+    raise TooLarge(f"the body is too large: the limit is {MAX_BODY_BYTES} bytes")
+
+
+def _failure(request: web.Request, call: Call | None, error: Exception) -> web.StreamResponse:
+    if not isinstance(error, (*problems.EXPECTED, ConnectionError)):
+        logger.error("request failed", extra={"path": request.path}, exc_info=error)
+    if call is not None and call.stream is not None:
+        # The status has gone out. Dropping the connection tells the reader that it is cut short.
+        if request.transport:
+            request.transport.close()
+        return call.stream
+    return problems.of(error)

@@ -1,0 +1,128 @@
+"""Checking the derived tables against the log, in flat memory, changing nothing.
+
+A service may be running meanwhile, so only what the history cursor covered at the start is judged.
+"""
+
+from collections import Counter
+from collections.abc import AsyncIterator, Callable, Sequence
+from typing import Any
+
+from sqlalchemy import Table, func, select
+
+from gpuledger.core import chain, snapshot
+from gpuledger.core import events as ev
+from gpuledger.core.chain import GENESIS, Head
+from gpuledger.core.events import Event
+from gpuledger.core.fold import Fold
+from gpuledger.store import log, projection, schema, snapshots, stories
+from gpuledger.store.database import Database
+from gpuledger.store.stories import Story
+
+Rows = Sequence[tuple[Any, ...]]
+_TABLES = (schema.claims, schema.holdings, schema.notices, schema.late_events)
+
+
+async def differences(
+    database: Database, upto: int, done: Callable[[float], None] = lambda position: None
+) -> AsyncIterator[str]:
+    """Each way in which they differ, in words. Raises BadLog if the log itself is damaged."""
+    cursor = await _cursor(database)
+    if cursor is None:
+        yield "history_cursor does not match this log or this version"
+    history = _History(database, (cursor or GENESIS).position)
+    upto = max(upto, history.upto)
+
+    fold = Fold()
+    saved = select(schema.snapshots.c.position).where(
+        schema.snapshots.c.version == snapshot.VERSION
+    )
+    stops = {position for (position,) in await database.fetch(saved)}
+    end = (await log.head(database)).position
+    for stop in sorted({*stops, upto}):
+        async for entries in log.pages(database, fold.head.position, stop):
+            fold.take(entries)
+            covered = [chain.decode(entry) for entry in entries if entry.position <= history.upto]
+            for difference in await history.take(covered):
+                yield difference
+            done(entries[-1].position)
+        if stop in stops and (
+            stop > end
+            or await snapshots.newest(database, stop) != (fold.head, snapshot.take(fold.state))
+        ):
+            yield f"the snapshot at position {stop} is damaged, or is not what the log gives"
+    for difference in await history.finish():
+        yield difference
+
+
+async def _cursor(database: Database) -> Head | None:
+    rows = await database.fetch(select(schema.history_cursor))
+    if not rows:
+        return GENESIS
+    position, hash_, version = rows[0]
+    head = Head(position, hash_)
+    trusted = len(rows) == 1 and version == projection.VERSION and await log.holds(database, head)
+    return head if trusted else None
+
+
+class _History:
+    """The rows that the log gives, compared with the stored ones as each becomes final."""
+
+    def __init__(self, database: Database, upto: int) -> None:
+        self.upto = upto
+        self._database = database
+        self._live: dict[str, Story] = {}
+        self._expected = Counter[str]()
+
+    async def take(self, batch: list[Event]) -> list[str]:
+        finished, holdings, notices = [], [], []
+        for event in batch:
+            if not isinstance(fact := event.data, ev.ClaimFact):
+                notices += projection.notice_rows(event)
+                continue
+            story = self._live[fact.claim] = stories.continued(self._live.get(fact.claim), event)
+            if isinstance(fact, ev.ClaimReserved):
+                holdings += stories.holding_rows(story)
+            elif isinstance(fact, ev.ClaimReleased):
+                finished.append(stories.claim_row(self._live.pop(fact.claim)))
+        expected = (finished, holdings, notices, projection.late_rows(batch))
+        return [
+            difference
+            for table, rows in zip(_TABLES, expected, strict=True)
+            for difference in await self._compare(table, rows)
+        ]
+
+    async def finish(self) -> list[str]:
+        live = [stories.claim_row(story) for story in self._live.values()]
+        found = await self._compare(schema.claims, live, self._moved_on)
+        now_at = select(func.coalesce(func.max(schema.history_cursor.c.position), 0))
+        for table in _TABLES:
+            position = table.c.position
+            judged = (position <= self.upto) | (position > now_at.scalar_subquery())
+            ((stored,),) = await self._database.fetch(select(func.count()).where(judged))
+            if (extra := stored - self._expected[table.name]) > 0:
+                found.append(f"{table.name} has {extra} more rows than the log gives")
+        return found
+
+    async def _compare(
+        self, table: Table, rows: Rows, excused: Callable[[int], Any] | None = None
+    ) -> list[str]:
+        found = []
+        for start in range(0, len(rows), log.PAGE):
+            wanted = rows[start : start + log.PAGE]
+            query = select(table).where(table.c.position.in_({row[0] for row in wanted}))
+            stored = set(map(tuple, await self._database.fetch(query)))
+            present = {row[0] for row in stored}
+            for row in wanted:
+                self._expected[table.name] += row[0] in present
+                if row not in stored and not (excused and await excused(row[0])):
+                    fault = "differs from the log" if row[0] in present else "is missing"
+                    found.append(f"{table.name}: a row for position {row[0]} {fault}")
+        return found
+
+    async def _moved_on(self, position: int) -> bool:
+        """Whether a running service has changed this live claim since we began."""
+        cursor = await _cursor(self._database)
+        if cursor is None or cursor.position == self.upto:
+            return False
+        story = (await stories.at(self._database, [position])).get(position)
+        return story is not None and story.positions[-1] > self.upto

@@ -1,0 +1,92 @@
+"""What the rest of the store needs from a database. postgres.py and sqlite.py provide it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator, Iterator, Sequence
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager
+from typing import Any, Protocol
+
+from sqlalchemy import Executable, Row, Table
+from sqlalchemy.exc import DBAPIError
+from sqlalchemy.exc import TimeoutError as PoolTimeout
+from sqlalchemy.ext.asyncio import AsyncConnection, AsyncEngine
+
+from gpuledger.core.chain import Entry, Head
+
+
+class StoreError(Exception):
+    pass
+
+
+class Unavailable(StoreError):
+    """Try again later. If this came from an append, its outcome is unknown."""
+
+
+class NotLeader(Unavailable):
+    """Another process holds the leader's lock."""
+
+
+class Fenced(Unavailable):
+    """The log does not end where the writer thought. Nothing was appended."""
+
+    def __init__(self, head: Head) -> None:
+        super().__init__(f"the log no longer ends with our position {head.position}")
+
+
+class Misconfigured(StoreError):
+    """Waiting will not help: the operator has to change something."""
+
+
+class Appender(Protocol):
+    """The leader's own connection. It lives exactly as long as the leader's lock."""
+
+    async def append(self, after: Head, entries: Sequence[Entry]) -> None:
+        """Commit all the entries if the log ends with `after`, or else raise Fenced."""
+
+    async def confirm(self, head: Head) -> None:
+        """Raise unless the lock is still held and the log ends with `head`."""
+
+
+class Database(ABC):
+    name: str  # for people: it holds no password
+    driver_errors: tuple[type[Exception], ...]
+
+    def __init__(self, engine: AsyncEngine) -> None:
+        self._engine = engine
+        self._reader = engine.execution_options(isolation_level="AUTOCOMMIT")
+
+    @abstractmethod
+    def lead(self) -> AbstractAsyncContextManager[Appender]:
+        """Take the leader's lock, or raise NotLeader."""
+
+    @abstractmethod
+    def transaction(self) -> AbstractAsyncContextManager[AsyncConnection]:
+        """A write transaction, one at a time across all processes."""
+
+    @abstractmethod
+    async def insert(
+        self, connection: AsyncConnection, table: Table, rows: Sequence[tuple[Any, ...]]
+    ) -> None:
+        """Insert whole rows, by the driver's fastest means."""
+
+    async def fetch(self, query: Executable) -> Sequence[Row[*tuple[Any, ...]]]:
+        async with self.reading() as connection:
+            return (await connection.execute(query)).all()
+
+    @asynccontextmanager
+    async def reading(self) -> AsyncIterator[AsyncConnection]:
+        with self.translated():
+            async with self._reader.connect() as connection:
+                yield connection
+
+    async def close(self) -> None:
+        await self._engine.dispose()
+
+    @contextmanager
+    def translated(self) -> Iterator[None]:
+        """Turn whatever the driver raises into Unavailable."""
+        expected: tuple[type[Exception], ...] = (DBAPIError, PoolTimeout, OSError)
+        try:
+            yield
+        except expected + self.driver_errors as error:
+            cause = error.orig if isinstance(error, DBAPIError) else error
+            raise Unavailable(f"database error: {str(cause) or type(cause).__name__}") from error

@@ -1,0 +1,184 @@
+"""Holdings and notices, oldest first, a page at a time."""
+
+from collections.abc import Sequence
+from datetime import datetime
+from typing import Any, NamedTuple
+
+from sqlalchemy import (
+    BigInteger,
+    ColumnElement,
+    FromClause,
+    Select,
+    and_,
+    literal,
+    or_,
+    select,
+    tuple_,
+)
+
+from gpuledger.core import events as ev
+from gpuledger.core.answers import Gap, Holding, NoticeView
+from gpuledger.core.fields import WHOLE
+from gpuledger.store import cards, gaps, spans, stories
+from gpuledger.store.database import Database
+from gpuledger.store.schema import claims, from_us, holdings, notices, to_us
+from gpuledger.store.stories import Story
+
+
+class Wanted(NamedTuple):
+    """A holding matches the period if any of it falls at or after `start`, and before `end`."""
+
+    gpu: str | None = None
+    task: str | None = None
+    owner: str | None = None
+    project: str | None = None
+    node: str | None = None
+    start: datetime | None = None
+    end: datetime | None = None
+
+
+class Mark(NamedTuple):
+    """A place in the one order that holdings and notices share."""
+
+    time_us: int
+    position: int
+    slot: int
+
+
+BEGINNING = Mark(-1, 0, 0)
+
+
+class Page(NamedTuple):
+    holdings: list[Holding]
+    notices: list[NoticeView]
+    more_after: Mark | None
+
+
+async def page(database: Database, wanted: Wanted, after: Mark, limit: int) -> Page:
+    held = await marks(database, wanted, after, limit + 1)
+    noticed = await _notices(database, wanted, after, limit + 1)
+    ordered = sorted([*held, *noticed])
+    more_after = ordered[limit - 1] if len(ordered) > limit else None
+    shown = set(ordered[:limit])
+
+    held = [mark for mark in held if mark in shown]
+    told = await stories.at(database, (mark.position for mark in held))
+    doubts = await gaps.by_node(database, {story.claim.node for story in told.values()})
+    return Page(
+        [_holding(told[mark.position], mark.slot, doubts) for mark in held],
+        [notice for mark, notice in noticed.items() if mark in shown],
+        more_after,
+    )
+
+
+async def marks(database: Database, wanted: Wanted, after: Mark, limit: int) -> list[Mark]:
+    """The holdings already under way when the period starts, then those that begin in it."""
+    start_us = to_us(wanted.start) if wanted.start else 0
+    found: list[Mark] = []
+    if wanted.start and after.time_us < start_us:
+        begun = spans.begun_before(start_us)
+        lasting = or_(begun.c.released_us.is_(None), begun.c.released_us > start_us)
+        query = _matching(begun, begun.c.reserved_us, wanted, after, 0).where(lasting)
+        found += map(Mark._make, await database.fetch(query.limit(limit)))
+    if len(found) < limit:
+        time = holdings.c.reserved_us if wanted.gpu else claims.c.reserved_us  # the indexed one
+        query = _matching(claims, time, wanted, after, start_us)
+        found += map(Mark._make, await database.fetch(query.limit(limit - len(found))))
+    return found
+
+
+def _matching(
+    source: FromClause, time: ColumnElement[int], wanted: Wanted, after: Mark, start_us: int
+) -> Select[int, int, int]:
+    order = (time, source.c.position, holdings.c.slot)
+    query = select(*order).join_from(source, holdings, holdings.c.position == source.c.position)
+    if wanted.gpu:
+        query = query.where(holdings.c.gpu == wanted.gpu)
+    for name in ("task", "owner", "project", "node"):
+        if value := getattr(wanted, name):
+            query = query.where(source.c[name] == value)
+    return query.where(*_bounds(order, after, start_us, wanted.end)).order_by(*order)
+
+
+def _bounds(
+    order: Sequence[ColumnElement[Any]], after: Mark, start_us: int, end: datetime | None
+) -> list[ColumnElement[bool]]:
+    time = order[0]
+    bounds = [time >= max(start_us, after.time_us)] if start_us or after != BEGINNING else []
+    if after != BEGINNING:
+        # Written so, the planner sees one plain range on time and does not misjudge it.
+        rest = tuple_(*order[1:]) > tuple_(*(literal(part, BigInteger) for part in after[1:]))
+        bounds.append(or_(time != after.time_us, rest))
+    return [*bounds, time < to_us(end)] if end else bounds
+
+
+async def _notices(
+    database: Database, wanted: Wanted, after: Mark, limit: int
+) -> dict[Mark, NoticeView]:
+    if wanted.task or wanted.owner or wanted.project:
+        return {}  # notices belong to nobody
+    order = (notices.c.time_us, notices.c.position, notices.c.slot)
+    start_us = to_us(wanted.start) if wanted.start else 0
+    query = select(notices).where(*_bounds(order, after, start_us, wanted.end))
+    if wanted.node:
+        query = query.where(notices.c.node == wanted.node)
+    if wanted.gpu:
+        query = query.where(await _in_the_life_of(database, wanted.gpu))
+    return {
+        Mark(row.time_us, row.position, row.slot): NoticeView(
+            row.position, from_us(row.time_us), row.type, row.actor, row.node, row.gpu, row.detail
+        )
+        for row in await database.fetch(query.order_by(*order).limit(limit))
+    }
+
+
+async def _in_the_life_of(database: Database, gpu: str) -> ColumnElement[bool]:
+    """A card's own notices, and what befell each of its nodes while it was there."""
+    visits: dict[str, list[int]] = {}
+    spells: list[tuple[str, list[int]]] = []
+    for stay in await cards.stays(database, gpu):
+        if stay.node in visits and visits[stay.node][1] == stay.start_us:
+            visits[stay.node][1] = stay.end_us  # only its index or health changed
+        else:
+            visits[stay.node] = [stay.start_us, stay.end_us]
+            spells.append((stay.node, visits[stay.node]))
+    of_its_node = [ev.NodeConnected.type, ev.NodeSilent.type, ev.NodeReturned.type]
+    return or_(
+        notices.c.gpu == gpu,
+        notices.c.type == ev.LogBroken.type,
+        *(
+            and_(
+                notices.c.node == node,
+                notices.c.time_us.between(start_us, end_us),
+                notices.c.type.in_(of_its_node),
+            )
+            for node, (start_us, end_us) in spells
+        ),
+    )
+
+
+def _holding(story: Story, slot: int, doubts: dict[str, list[Gap]]) -> Holding:
+    claim = story.claim
+    gpu = claim.gpus[slot]
+    return Holding(
+        gpu=gpu.uuid,
+        node=claim.node,
+        index=gpu.index,
+        model=gpu.model,
+        simulated=gpu.simulated,
+        share=claim.share_milli / WHOLE,
+        claim=claim.id,
+        task=claim.task,
+        worker=claim.worker,
+        owner=claim.owner,
+        project=claim.project,
+        enforcement=claim.enforcement,
+        reserved_at=claim.reserved_at,
+        assigned_at=claim.assigned_at,
+        released_at=claim.released_at,
+        reserved_by=story.reserved_by,
+        released_by=story.ended_by,
+        release_reason=claim.release_reason,
+        note=claim.note,
+        unconfirmed=gaps.during(doubts[claim.node], claim.reserved_at, claim.released_at),
+    )

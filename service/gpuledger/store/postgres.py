@@ -1,0 +1,138 @@
+"""Postgres: an advisory lock for the leader, and one fenced statement for each batch."""
+
+import asyncio
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+from typing import Any
+from urllib.parse import urlsplit
+
+import asyncpg
+from sqlalchemy import Table, func, select
+from sqlalchemy.ext.asyncio import AsyncConnection, create_async_engine
+
+from gpuledger.core.chain import GENESIS, Entry, Head
+from gpuledger.store.database import Appender, Database, Fenced, Misconfigured, NotLeader
+
+LEADER_LOCK = int.from_bytes(b"gpuledgr")
+TRANSACTION_LOCK = LEADER_LOCK + 1
+CONNECT_SECONDS = 3
+APPEND_SECONDS = 5
+QUERY_SECONDS = 120
+
+_SETTINGS = {
+    "application_name": "gpuledger",
+    "jit": "off",
+    # Left alone, Postgres keeps the lock of a leader that vanished for over two hours.
+    "tcp_keepalives_idle": "5",
+    "tcp_keepalives_interval": "1",
+    "tcp_keepalives_count": "3",
+    "tcp_user_timeout": "8000",
+}
+# Plans are cached, and one made while a table was tiny would go on scanning it as it grew.
+_LEADER_SETTINGS = {**_SETTINGS, "enable_seqscan": "off"}
+_POOL_SETTINGS = {**_SETTINGS, "plan_cache_mode": "force_custom_plan"}
+
+# The WHERE stops a writer whose past is not this log's. The primary key stops one who is behind.
+_APPEND = """
+    INSERT INTO events (position, hash, body)
+    SELECT * FROM unnest($1::bigint[], $2::bytea[], $3::text[])
+    WHERE $4::bigint = 0 OR EXISTS (SELECT FROM events WHERE position = $4 AND hash = $5)
+"""
+_HEAD = "SELECT position, hash FROM events ORDER BY position DESC LIMIT 1"
+
+
+class Postgres(Database):
+    driver_errors = (asyncpg.PostgresError, asyncpg.InterfaceError, asyncpg.InternalClientError)
+
+    def __init__(self, url: str) -> None:
+        try:
+            parts = urlsplit(url)
+        except ValueError as error:
+            raise Misconfigured(f"the database URL is malformed: {error}") from None
+        self.name = f"postgresql://{parts.netloc.rpartition('@')[2]}{parts.path}"
+        self._url = url
+        super().__init__(
+            create_async_engine(
+                "postgresql+asyncpg://",
+                async_creator=lambda: self._connect(_POOL_SETTINGS, QUERY_SECONDS),
+                pool_timeout=10,
+            )
+        )
+
+    @asynccontextmanager
+    async def lead(self) -> AsyncIterator[Appender]:
+        with self.translated():
+            connection = await self._connect(_LEADER_SETTINGS, APPEND_SECONDS)
+        try:
+            with self.translated():
+                await self._take_lock(connection)
+            await self._engine.dispose()  # pooled connections may be from before an outage
+            yield _Appender(self, connection)
+        finally:
+            connection.terminate()
+
+    @asynccontextmanager
+    async def transaction(self) -> AsyncIterator[AsyncConnection]:
+        with self.translated():
+            async with self._engine.begin() as connection:
+                await connection.execute(select(func.pg_advisory_xact_lock(TRANSACTION_LOCK)))
+                yield connection
+
+    async def insert(
+        self, connection: AsyncConnection, table: Table, rows: Sequence[tuple[Any, ...]]
+    ) -> None:
+        if rows:
+            driver: Any = (await connection.get_raw_connection()).driver_connection
+            await driver.copy_records_to_table(table.name, records=rows, columns=table.c.keys())
+
+    async def _connect(self, settings: dict[str, str], seconds: float) -> "asyncpg.Connection[Any]":
+        try:
+            return await asyncpg.connect(
+                self._url,
+                timeout=CONNECT_SECONDS,
+                command_timeout=seconds,
+                server_settings=settings,
+            )
+        except (
+            asyncpg.InvalidAuthorizationSpecificationError,
+            asyncpg.InvalidCatalogNameError,
+            asyncpg.UndefinedObjectError,
+            ValueError,
+        ) as error:
+            raise Misconfigured(f"cannot use {self.name}: {error}") from None
+
+    async def _take_lock(self, connection: "asyncpg.Connection[Any]") -> None:
+        encoding = await connection.fetchval("SHOW server_encoding")
+        if encoding not in ("UTF8", "SQL_ASCII"):
+            # One name that it cannot hold would fail everyone else's events in the same batch.
+            raise Misconfigured(f"{self.name} is encoded as {encoding}; create it as UTF8")
+        if await connection.fetchval("SHOW synchronous_commit") == "off":
+            await connection.execute("SET synchronous_commit = on")  # acknowledged means stored
+        for _ in range(5):  # the session of a leader that has just closed takes a moment to end
+            if await connection.fetchval("SELECT pg_try_advisory_lock($1)", LEADER_LOCK):
+                return
+            await asyncio.sleep(0.02)
+        raise NotLeader(f"another gpuledger leads on {self.name}")
+
+
+class _Appender:
+    def __init__(self, database: Database, connection: "asyncpg.Connection[Any]") -> None:
+        self._database = database
+        self._connection = connection
+
+    async def append(self, after: Head, entries: Sequence[Entry]) -> None:
+        with self._database.translated():
+            try:
+                result = await self._connection.execute(
+                    _APPEND, *zip(*entries, strict=True), *after
+                )
+            except asyncpg.UniqueViolationError:
+                raise Fenced(after) from None
+        if result != f"INSERT 0 {len(entries)}":
+            raise Fenced(after)
+
+    async def confirm(self, head: Head) -> None:
+        with self._database.translated():
+            row = await self._connection.fetchrow(_HEAD)
+        if tuple(row or GENESIS) != head:
+            raise Fenced(head)

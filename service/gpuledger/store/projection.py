@@ -1,0 +1,109 @@
+"""The history tables follow the log, off the request path."""
+
+import logging
+from collections.abc import Sequence
+from typing import Any
+
+from sqlalchemy import delete, select
+from sqlalchemy.ext.asyncio import AsyncConnection
+
+from gpuledger.core import chain
+from gpuledger.core import events as ev
+from gpuledger.core.chain import Entry
+from gpuledger.core.events import Event
+from gpuledger.core.notices import notices_of
+from gpuledger.store import schema, stories
+from gpuledger.store.database import Database
+from gpuledger.store.schema import claims, events, history_cursor, to_us
+from gpuledger.store.stories import Story
+
+VERSION = 1  # raise it when the rows change meaning: the tables are then made again
+BATCH = 2000
+
+logger = logging.getLogger(__name__)
+
+
+class OutOfStep(Exception):
+    """The tables lack a claim that their cursor says they have."""
+
+
+async def advance(database: Database, upto: int) -> int:
+    """Take in one batch of events, none later than `upto`. Returns the position reached."""
+    async with database.transaction() as connection:
+        position = await _trusted_cursor(connection)
+        query = select(events).where(
+            events.c.position > position, events.c.position <= min(upto, position + BATCH)
+        )
+        entries = list(map(Entry._make, await connection.execute(query.order_by("position"))))
+        if not entries:
+            return position
+        try:
+            await _take(database, connection, [chain.decode(entry) for entry in entries])
+        except OutOfStep as error:
+            await clear(connection, str(error))
+            return 0
+        await connection.execute(delete(history_cursor))
+        await database.insert(connection, history_cursor, [(*entries[-1].head, VERSION)])
+        return entries[-1].position
+
+
+async def clear(connection: AsyncConnection, reason: str | None = None) -> None:
+    if reason:
+        logger.warning("making the history tables again", extra={"reason": reason})
+    for table in schema.HISTORY:
+        await connection.execute(delete(table))
+
+
+def notice_rows(event: Event) -> list[tuple[Any, ...]]:
+    time_us = to_us(event.occurred_at)
+    return [
+        (event.position, slot, time_us, n.type, event.actor, n.node, n.gpu, n.index, n.detail)
+        for slot, n in enumerate(notices_of(event))
+    ]
+
+
+def late_rows(batch: Sequence[Event]) -> list[tuple[Any, ...]]:
+    return [(e.position, to_us(e.occurred_at)) for e in batch if e.data.occurred_at]
+
+
+async def _trusted_cursor(connection: AsyncConnection) -> int:
+    logged = select(events.c.hash).where(events.c.position == history_cursor.c.position)
+    rows = (await connection.execute(select(history_cursor, logged.scalar_subquery()))).all()
+    if len(rows) == 1:
+        position, hash_, version, logged_hash = rows[0]
+        if hash_ == logged_hash and version == VERSION:
+            return int(position)
+    await clear(connection, "their cursor does not match this log or version" if rows else None)
+    return 0
+
+
+async def _take(database: Database, connection: AsyncConnection, batch: list[Event]) -> None:
+    about_claims = [(e.data.claim, e) for e in batch if isinstance(e.data, ev.ClaimFact)]
+    first_events = dict(reversed(about_claims))
+    older = [id_ for id_, e in first_events.items() if not isinstance(e.data, ev.ClaimReserved)]
+    live = await _take_out(connection, older)
+    changed = list(live.values())
+    fresh: list[Story] = []
+    for claim_id, event in about_claims:
+        story = live[claim_id] = stories.continued(live.get(claim_id), event)
+        if len(story.positions) == 1:
+            fresh.append(story)
+
+    holdings = [row for story in fresh for row in stories.holding_rows(story)]
+    others = [e for e in batch if not isinstance(e.data, ev.ClaimFact)]
+    await database.insert(connection, claims, [stories.claim_row(s) for s in changed + fresh])
+    await database.insert(connection, schema.holdings, holdings)
+    await database.insert(connection, schema.notices, [r for e in others for r in notice_rows(e)])
+    await database.insert(connection, schema.late_events, late_rows(batch))
+
+
+async def _take_out(connection: AsyncConnection, ids: list[str]) -> dict[str, Story]:
+    """Remove these live claims' rows, to go back in with the rest once they are brought up."""
+    if not ids:
+        return {}
+    taking = delete(claims).where(claims.c.id.in_(ids), claims.c.released_position.is_(None))
+    rows = await connection.execute(taking.returning(claims.c.id, claims.c.story))
+    found = {claim_id: stories.parse(story) for claim_id, story in rows}
+    if missing := set(ids) - set(found):
+        raise OutOfStep(f"claim {min(missing)} is missing")
+    return found

@@ -1,0 +1,57 @@
+"""The state at a position or a time: the newest snapshot before it, and then the tail."""
+
+from datetime import datetime
+
+from sqlalchemy import select
+
+from gpuledger.core import chain, snapshot
+from gpuledger.core import events as ev
+from gpuledger.core.apply import apply
+from gpuledger.core.fields import MAX_POSITION
+from gpuledger.core.fold import Fold
+from gpuledger.core.state import State
+from gpuledger.store import log, snapshots
+from gpuledger.store.database import Database
+from gpuledger.store.schema import late_events, to_us
+
+
+async def replay(database: Database, upto: int = MAX_POSITION, *, save: bool = False) -> Fold:
+    """With `save`, leave snapshots along the way, so that a long replay is needed only once."""
+    fold = Fold()
+    if found := await snapshots.newest(database, upto):
+        fold = Fold(found[0], snapshot.restore(found[1]))
+    saved = fold.head.position
+    async for entries in log.pages(database, fold.head.position, upto):
+        fold.take(entries)
+        if save and fold.head.position - saved >= snapshot.interval(fold.state):
+            await snapshots.save(database, fold.head, snapshot.take(fold.state))
+            saved = fold.head.position
+    return fold
+
+
+async def replay_to_time(database: Database, time: datetime, known_upto: int) -> Fold:
+    """How things really stood at `time`, counting what was only reported afterwards.
+
+    The history tables must have reached `known_upto`.
+    """
+    fold = await replay(database, await log.position_at(database, time, known_upto))
+    state = fold.state
+    written = state.position, state.time
+    late = select(late_events.c.position).where(
+        late_events.c.position > state.position,
+        late_events.c.position <= known_upto,
+        late_events.c.occurred_us <= to_us(time),
+    )
+    for entry in await log.at(database, [position for (position,) in await database.fetch(late)]):
+        event = chain.decode(entry)
+        if _has_subject(state, event.data):
+            apply(state, event)
+    state.position, state.time = written
+    return fold
+
+
+def _has_subject(state: State, fact: ev.Fact) -> bool:
+    """A node's clock can date a fact before the events that it builds on."""
+    if isinstance(fact, ev.ClaimFact):
+        return isinstance(fact, ev.ClaimReserved) != (fact.claim in state.claims)
+    return isinstance(fact, ev.NodeFact) and fact.node in state.nodes

@@ -1,0 +1,140 @@
+"""The tables. Only `events` is the truth: the rows of the others can be deleted and remade.
+
+Derived tables keep times as whole microseconds since 1970, so that sums are exact and the same
+arithmetic runs on both databases. The audit views turn them back into timestamps.
+"""
+
+from datetime import datetime, timedelta
+
+from sqlalchemy import (
+    BigInteger,
+    Boolean,
+    Column,
+    Index,
+    Integer,
+    LargeBinary,
+    MetaData,
+    Table,
+    Text,
+)
+
+from gpuledger.core.state import EPOCH
+
+metadata = MetaData()
+
+Position = BigInteger().with_variant(Integer, "sqlite")  # there, INTEGER makes it the row id
+
+
+def _position() -> Column[int]:
+    return Column("position", Position, primary_key=True, autoincrement=False)
+
+
+events = Table(
+    "events",
+    metadata,
+    _position(),
+    Column("hash", LargeBinary, nullable=False),
+    Column("body", Text, nullable=False),
+)
+
+snapshots = Table(
+    "snapshots",
+    metadata,
+    _position(),
+    Column("hash", LargeBinary, nullable=False),
+    Column("version", Integer, nullable=False),
+    Column("body", LargeBinary, nullable=False),
+)
+
+# How far the tables below have followed the log. One row.
+history_cursor = Table(
+    "history_cursor",
+    metadata,
+    _position(),
+    Column("hash", LargeBinary, nullable=False),
+    Column("version", Integer, nullable=False),
+)
+
+claims = Table(
+    "claims",
+    metadata,
+    _position(),  # of claim.reserved
+    Column("id", Text, nullable=False),
+    Column("task", Text, nullable=False),
+    Column("owner", Text, nullable=False),
+    Column("project", Text),
+    Column("node", Text, nullable=False),
+    Column("share_milli", Integer, nullable=False),
+    Column("reserved_us", BigInteger, nullable=False),
+    Column("assigned_us", BigInteger),
+    Column("released_us", BigInteger),
+    Column("assigned_position", BigInteger),
+    Column("released_position", BigInteger),
+    Column("span", Integer, nullable=False),  # see spans.py
+    Column("story", Text, nullable=False),  # a Story, as JSON
+    Index("claims_id", "id"),
+    Index("claims_task", "task"),
+    Index("claims_owner", "owner", "reserved_us"),
+    Index("claims_node", "node", "reserved_us"),
+    Index("claims_time", "reserved_us"),
+    Index("claims_span", "span", "reserved_us"),
+)
+Index(
+    "claims_project",
+    claims.c.project,
+    claims.c.reserved_us,
+    postgresql_where=claims.c.project.is_not(None),
+    sqlite_where=claims.c.project.is_not(None),
+)
+
+# One row for each GPU of a claim.
+holdings = Table(
+    "holdings",
+    metadata,
+    _position(),
+    Column("slot", Integer, primary_key=True, autoincrement=False),
+    Column("gpu", Text, nullable=False),
+    Column("model", Text),
+    Column("simulated", Boolean, nullable=False),
+    Column("reserved_us", BigInteger, nullable=False),
+    Index("holdings_gpu", "gpu", "reserved_us"),
+)
+
+# All that happens outside claims, with a row for each GPU that it touches.
+notices = Table(
+    "notices",
+    metadata,
+    _position(),
+    Column("slot", Integer, primary_key=True, autoincrement=False),
+    Column("time_us", BigInteger, nullable=False),
+    Column("type", Text, nullable=False),
+    Column("actor", Text, nullable=False),
+    Column("node", Text),
+    Column("gpu", Text),
+    Column("gpu_index", Integer),
+    Column("detail", Text, nullable=False),
+    Index("notices_gpu", "gpu", "time_us"),
+    Index("notices_node", "node", "time_us"),
+    Index("notices_type", "type", "time_us"),
+    Index("notices_time", "time_us"),
+)
+
+# Events that happened before they were written, which time travel has to fetch from ahead.
+late_events = Table(
+    "late_events",
+    metadata,
+    _position(),
+    Column("occurred_us", BigInteger, nullable=False),
+)
+
+HISTORY = (history_cursor, claims, holdings, notices, late_events)
+
+_MICROSECOND = timedelta(microseconds=1)
+
+
+def to_us(time: datetime) -> int:
+    return (time - EPOCH) // _MICROSECOND
+
+
+def from_us(microseconds: int) -> datetime:
+    return EPOCH + microseconds * _MICROSECOND

@@ -1,0 +1,34 @@
+"""Finding the claims that were live at one moment, without reading all that came before it.
+
+Each finished claim is filed under a span: span n holds those that lasted up to 4**n seconds.
+One of span n that was live at T must have begun in the 4**n seconds before T, so a short range
+of one index for each span finds them all. The work follows how many claims were live, and not
+how long the log is.
+"""
+
+from sqlalchemy import CTE, select, union_all
+
+from gpuledger.store.schema import claims
+
+OPEN = -1
+LONGEST = 16  # 136 years
+
+
+def span_of(lasted_us: int) -> int:
+    seconds = -(-lasted_us // 1_000_000)
+    return min(LONGEST, (max(seconds - 1, 0).bit_length() + 1) // 2)
+
+
+def begun_before(time_us: int) -> CTE:
+    """The claims reserved before `time_us` that may have lasted until then, less their stories.
+
+    It is materialized, so that no planner folds a caller's filter in and picks a worse index.
+    """
+    columns = [column for column in claims.c if column is not claims.c.story]
+    before = select(*columns).where(claims.c.reserved_us < time_us)
+    ranges = [
+        before.where(claims.c.span == span, claims.c.reserved_us >= time_us - 4**span * 1_000_000)
+        for span in range(LONGEST + 1)
+    ]
+    found = union_all(before.where(claims.c.span == OPEN), *ranges)
+    return found.cte("begun_before").prefix_with("MATERIALIZED")

@@ -1,0 +1,93 @@
+"""A claim's whole story, live or finished, as the history tables keep it."""
+
+from collections.abc import Iterable
+from datetime import datetime
+from typing import Any
+
+import msgspec
+from sqlalchemy import select
+
+from gpuledger.core import events as ev
+from gpuledger.core.apply import advance
+from gpuledger.core.events import Event
+from gpuledger.core.records import Claim
+from gpuledger.store import spans
+from gpuledger.store.database import Database
+from gpuledger.store.schema import claims, to_us
+
+
+class Story(msgspec.Struct, omit_defaults=True):
+    claim: Claim
+    positions: list[int]  # of all its events
+    reserved_by: str
+    assigned_position: int | None = None
+    ended_by: str | None = None  # who set the release going
+    release_written_at: datetime | None = None
+
+
+_encode = msgspec.json.Encoder().encode
+parse = msgspec.json.Decoder(Story).decode
+
+
+def continued(story: Story | None, event: Event) -> Story:
+    if story is None or isinstance(event.data, ev.ClaimReserved):
+        return Story(advance(None, event), [event.position], event.actor)
+    claim = story.claim = advance(story.claim, event)
+    story.positions.append(event.position)
+    if claim.state == "assigned":
+        story.assigned_position = story.assigned_position or event.position
+    elif claim.state != "reserved":
+        story.ended_by = story.ended_by or event.actor
+        if claim.state == "released":
+            story.release_written_at = event.time
+    return story
+
+
+def claim_row(story: Story) -> tuple[Any, ...]:
+    claim, written = story.claim, story.release_written_at
+    reserved_us = to_us(claim.reserved_at)
+    return (
+        story.positions[0],
+        claim.id,
+        claim.task,
+        claim.owner,
+        claim.project,
+        claim.node,
+        claim.share_milli,
+        reserved_us,
+        claim.assigned_at and to_us(claim.assigned_at),
+        claim.released_at and to_us(claim.released_at),
+        story.assigned_position,
+        claim.position if written else None,
+        # Up to when the release was written: as of an earlier position, it was still open.
+        spans.span_of(to_us(written) - reserved_us) if written else spans.OPEN,
+        _encode(story).decode(),
+    )
+
+
+def holding_rows(story: Story) -> list[tuple[Any, ...]]:
+    reserved_us = to_us(story.claim.reserved_at)
+    return [
+        (story.positions[0], slot, gpu.uuid, gpu.model, gpu.simulated, reserved_us)
+        for slot, gpu in enumerate(story.claim.gpus)
+    ]
+
+
+async def of_claims(database: Database, ids: list[str]) -> dict[str, Story]:
+    query = select(claims.c.story).where(claims.c.id.in_(ids)).order_by(claims.c.position)
+    return {story.claim.id: story for story in [parse(r[0]) for r in await database.fetch(query)]}
+
+
+async def at(database: Database, positions: Iterable[int]) -> dict[int, Story]:
+    query = select(claims.c.position, claims.c.story).where(claims.c.position.in_(set(positions)))
+    return {position: parse(story) for position, story in await database.fetch(query)}
+
+
+async def of_task(database: Database, task: str, after: int, limit: int) -> list[Story]:
+    query = (
+        select(claims.c.story)
+        .where(claims.c.task == task, claims.c.position > after)
+        .order_by(claims.c.position + 0)  # or the planner may walk the primary key instead
+        .limit(limit)
+    )
+    return [parse(story) for (story,) in await database.fetch(query)]
