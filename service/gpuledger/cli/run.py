@@ -16,7 +16,7 @@ from gpuledger.cli.output import plain
 @click.option("--claim", metavar="ID", help="Run inside a claim of yours, which outlives this.")
 @click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED)
 def run(command: tuple[str, ...], claim: str | None, **demand: Any) -> None:
-    """Run a command on GPUs of this node, and give them back when it ends.
+    """Run a command on GPUs of this node, and then give them back.
 
     The exit status is the command's own, or 128 plus the signal that ended it. 125 means that
     gpuledger failed, 126 that the command cannot be run, and 127 that it was not found.

@@ -4,7 +4,6 @@ import asyncio
 import ipaddress
 import logging
 import os
-import secrets
 import socket
 import ssl
 from contextlib import AsyncExitStack
@@ -49,17 +48,14 @@ async def start(
     callers = {admin_token: FIRST_ADMIN}
     listeners: list[app.Listener] = [(public, tls)]
 
-    # Its own socket and secret spare our agent from needing a stored token or our certificate.
-    private = Endpoint(
-        url.replace("https:", "http:"),
-        auth.new_secret(),
-        socket=f"\0gpuledger-{secrets.token_hex(8)}",
-    )
-    if agent and private.token and private.socket:
-        inner = stack.enter_context(socket.socket(socket.AF_UNIX))
-        inner.bind(private.socket)
-        listeners.append((inner, None))
+    # A secret and a port of its own spare our agent a stored token and our certificate's name.
+    private = Endpoint(url, auth.new_secret())
+    if agent and private.token:
         callers[private.token] = agent
+        if tls:
+            inner = stack.enter_context(_bind("127.0.0.1", 0))
+            listeners.append((inner, None))
+            private = Endpoint(_url(inner, secure=False), private.token)
 
     leader = Leader(database, settings["node_timeout"])
     failure = await stack.enter_async_context(app.serving(leader, callers, listeners))

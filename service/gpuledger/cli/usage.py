@@ -38,7 +38,7 @@ def usage(
     as_json: bool,
     as_csv: bool,
 ) -> None:
-    """GPU-hours held, from reserve to release, and the assigned part of them.
+    """GPU-hours held, and the assigned part of them.
 
     \b
     gpuledger usage --from 2026-11-01 --to 2026-12-01 --by project,day --csv

@@ -8,7 +8,7 @@ from gpuledger.cli import connect, options
 from gpuledger.cli.output import Csv, doubt, moment, print_json, print_steps, say
 from gpuledger.cli.show import print_claim
 from gpuledger.client.endpoint import route
-from gpuledger.core.answers import Who
+from gpuledger.core.answers import Holder, Who
 
 _COLUMNS = ("gpu", "node", "index", "at", "hold")
 _HOLDER_COLUMNS = ("task", "owner", "project", "state", "share", "enforcement", "reserved_at")
@@ -35,13 +35,14 @@ def who(gpu: str, at: str | None, zone: ZoneInfo, as_json: bool, as_csv: bool) -
     if form == "json":
         print_json(answer)
     elif form == "csv":
+        holders: list[Holder | None] = [*answer.holders]
         Csv([*_COLUMNS, "claim", *_HOLDER_COLUMNS, "unconfirmed"], zone).write(
             [
                 *(getattr(answer, name) for name in _COLUMNS),
                 *(getattr(holder, name, None) for name in ("id", *_HOLDER_COLUMNS)),
                 "; ".join(doubts),
             ]
-            for holder in [*answer.holders] or [None]
+            for holder in holders or [None]
         )
     else:
         _print(answer, doubts, zone)

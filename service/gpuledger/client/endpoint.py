@@ -48,8 +48,7 @@ class Endpoint:
             raise Invalid(f"cannot use the CA file {self.ca_file}: {error}") from None
 
     def unreachable(self, error: BaseException) -> Unreachable:
-        on_disk = self.socket and not self.socket.startswith("\0")
-        where = f"the agent at {self.socket}" if on_disk else f"the service at {self.url}"
+        where = f"the agent at {self.socket}" if self.socket else f"the service at {self.url}"
         reason = "no answer in time" if isinstance(error, TimeoutError) else str(error)
         return Unreachable(f"cannot reach {where}: {reason or type(error).__name__}")
 

@@ -54,7 +54,7 @@ def show_duration(seconds: float) -> str:
 
 def parse_zone(name: str) -> ZoneInfo:
     try:
-        return ZoneInfo("UTC" if name.upper() in ("UTC", "Z") else name)
+        return ZoneInfo("UTC" if name.upper() in ("UTC", "ETC/UTC", "Z") else name)
     except (ZoneInfoNotFoundError, ValueError, OSError):
         raise Invalid(f"there is no time zone {name}; name one like Europe/Berlin or UTC") from None
 
