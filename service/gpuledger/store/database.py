@@ -12,6 +12,11 @@ from sqlalchemy.ext.asyncio import AsyncConnection, AsyncEngine
 
 from gpuledger.core.chain import Entry, Head
 
+READ_LOG = """
+    SELECT position, hash, body FROM events
+    WHERE position > {} AND position <= {} ORDER BY position LIMIT {}
+"""
+
 
 class StoreError(Exception):
     pass
@@ -68,6 +73,10 @@ class Database(ABC):
     ) -> None:
         """Insert whole rows, by the driver's fastest means."""
 
+    @abstractmethod
+    async def entries(self, after: int, upto: int, limit: int) -> list[Entry]:
+        """A stretch of the log, straight from the driver: SQLAlchemy would halve the rate."""
+
     async def fetch(self, query: Executable) -> Sequence[Row[*tuple[Any, ...]]]:
         async with self.reading() as connection:
             return (await connection.execute(query)).all()
@@ -77,6 +86,10 @@ class Database(ABC):
         with self.translated():
             async with self._reader.connect() as connection:
                 yield connection
+
+    @staticmethod
+    async def driver(connection: AsyncConnection) -> Any:
+        return (await connection.get_raw_connection()).driver_connection
 
     async def close(self) -> None:
         await self._engine.dispose()

@@ -27,20 +27,10 @@ async def holds(database: Database, checkpoint: Head) -> bool:
     return checkpoint == (found[0].head if found else GENESIS)
 
 
-async def read(database: Database, after: int, limit: int, upto: int = MAX_POSITION) -> list[Entry]:
-    query = (
-        select(events)
-        .where(events.c.position > after, events.c.position <= upto)
-        .order_by(events.c.position)
-        .limit(limit)
-    )
-    return list(map(Entry._make, await database.fetch(query)))
-
-
 async def pages(
     database: Database, after: int, upto: int = MAX_POSITION
 ) -> AsyncIterator[list[Entry]]:
-    while after < upto and (entries := await read(database, after, PAGE, upto)):
+    while after < upto and (entries := await database.entries(after, upto, PAGE)):
         yield entries
         after = entries[-1].position
 

@@ -11,7 +11,7 @@ from sqlalchemy import Table, func, select
 from sqlalchemy.ext.asyncio import AsyncConnection, create_async_engine
 
 from gpuledger.core.chain import GENESIS, Entry, Head
-from gpuledger.store.database import Appender, Database, Fenced, Misconfigured, NotLeader
+from gpuledger.store.database import READ_LOG, Appender, Database, Fenced, Misconfigured, NotLeader
 
 LEADER_LOCK = int.from_bytes(b"gpuledgr")
 TRANSACTION_LOCK = LEADER_LOCK + 1
@@ -82,8 +82,18 @@ class Postgres(Database):
         self, connection: AsyncConnection, table: Table, rows: Sequence[tuple[Any, ...]]
     ) -> None:
         if rows:
-            driver: Any = (await connection.get_raw_connection()).driver_connection
+            driver = await self.driver(connection)
             await driver.copy_records_to_table(table.name, records=rows, columns=table.c.keys())
+
+    async def entries(self, after: int, upto: int, limit: int) -> list[Entry]:
+        async with self.reading() as connection:
+            driver = await self.driver(connection)
+            try:
+                rows = await driver.fetch(READ_LOG.format("$1", "$2", "$3"), after, upto, limit)
+            finally:
+                if driver.is_closed():  # the pool cannot see what we do behind its back
+                    await connection.invalidate()
+        return list(map(Entry._make, rows))
 
     async def _connect(self, settings: dict[str, str], seconds: float) -> "asyncpg.Connection[Any]":
         try:

@@ -14,6 +14,7 @@ from sqlalchemy.ext.asyncio import AsyncConnection, create_async_engine
 
 from gpuledger.core.chain import GENESIS, Entry, Head
 from gpuledger.store.database import (
+    READ_LOG,
     Appender,
     Database,
     Fenced,
@@ -76,6 +77,12 @@ class Sqlite(Database):
             names, marks = ", ".join(table.c.keys()), ", ".join("?" * len(table.c))
             statement = f"INSERT INTO {table.name} ({names}) VALUES ({marks})"
             await connection.exec_driver_sql(statement, list(rows))
+
+    async def entries(self, after: int, upto: int, limit: int) -> list[Entry]:
+        async with self.reading() as connection:
+            driver = await self.driver(connection)
+            rows = await driver.execute_fetchall(READ_LOG.format(*"???"), (after, upto, limit))
+        return list(map(Entry._make, rows))
 
     async def _make_durable(self, connection: aiosqlite.Connection) -> None:
         with self.translated():

@@ -46,6 +46,22 @@ async def reserve(call: Call, body: rq.ClaimRequest) -> ClaimView:
     return claim_view(call.submit(command) or await _find(call, command.claim))
 
 
+# aiohttp tries the routes under /v1/claims in this order, so the busiest come first.
+@routes("POST", "/v1/claims/{id}/release")
+async def release(call: Call, id: Name, body: rq.ReleaseRequest) -> ClaimView:
+    """Give a claim's GPUs back.
+
+    A claim that an agent assigned is `releasing` until that agent has emptied it.
+    """
+    return await _change(call, id, cmd.Release(call.caller, id, body))
+
+
+@routes("POST", "/v1/claims/{id}/assign")
+async def assign(call: Call, id: Name, body: rq.AssignRequest) -> ClaimView:
+    """Put a claim to use: as a lease, or, from the node's agent, under enforcement."""
+    return await _change(call, id, cmd.Assign(call.caller, id, body))
+
+
 @routes("GET", "/v1/claims/{id}")
 async def get_claim(call: Call, id: Name, query: ClaimQuery) -> ClaimView:
     """A claim, live or finished.
@@ -65,25 +81,10 @@ async def get_steps(call: Call, id: Name) -> Steps:
     return Steps([who.step(event) for event in events])
 
 
-@routes("POST", "/v1/claims/{id}/assign")
-async def assign(call: Call, id: Name, body: rq.AssignRequest) -> ClaimView:
-    """Put a claim to use: as a lease, or, from the node's agent, under enforcement."""
-    return await _change(call, id, cmd.Assign(call.caller, id, body))
-
-
 @routes("POST", "/v1/claims/{id}/extend")
 async def extend(call: Call, id: Name, body: rq.ExtendRequest) -> ClaimView:
     """Make a claim's end at least `duration` seconds from now."""
     return await _change(call, id, cmd.Extend(call.caller, id, body))
-
-
-@routes("POST", "/v1/claims/{id}/release")
-async def release(call: Call, id: Name, body: rq.ReleaseRequest) -> ClaimView:
-    """Give a claim's GPUs back.
-
-    A claim that an agent assigned is `releasing` until that agent has emptied it.
-    """
-    return await _change(call, id, cmd.Release(call.caller, id, body))
 
 
 @routes("POST", "/v1/claims/{id}/lift")

@@ -50,7 +50,7 @@ async def list_events(call: Call, query: EventsQuery) -> EventPage | None:
         await call.wait(changes.LOG, query.wait)
     upto = call.state.position
     await call.term.writer.settled()
-    entries = await log.read(call.term.database, query.after, query.limit, upto)
+    entries = await call.term.database.entries(query.after, upto, query.limit)
     more = entries and entries[-1].position < upto
     return EventPage(
         list(map(_view, entries)), call.link(after=entries[-1].position) if more else None

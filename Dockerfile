@@ -1,0 +1,11 @@
+FROM python:3.11-slim AS build
+WORKDIR /source
+COPY . .
+RUN python -m venv /opt/gpuledger \
+    && /opt/gpuledger/bin/pip install --no-cache-dir --constraint constraints.txt .
+
+FROM python:3.11-slim
+COPY --from=build /opt/gpuledger /opt/gpuledger
+ENV PATH=/opt/gpuledger/bin:$PATH
+ENTRYPOINT ["gpuledger"]
+CMD ["serve", "--listen", "0.0.0.0:7420"]

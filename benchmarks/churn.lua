@@ -1,0 +1,32 @@
+-- For wrk: claim one GPU, and release each claim that comes back. The echo sees only claims.
+local headers = {
+  ["Authorization"] = "Bearer " .. os.getenv("TOKEN"),
+  ["Content-Type"] = "application/json",
+}
+local claim
+local held = {}
+
+function init()
+  claim = wrk.format("POST", "/v1/claims", headers, '{"gpus":1}')
+end
+
+function request()
+  local id = table.remove(held)
+  if id then
+    return wrk.format("POST", "/v1/claims/" .. id .. "/release", headers, "")
+  end
+  return claim
+end
+
+function response(status, _, body)
+  if status == 201 then
+    table.insert(held, body:match('"id":"(%x+)"'))
+  end
+end
+
+function done(summary, latency)
+  local errors = summary.errors
+  print(string.format("RESULT %d %d %d %d %d", summary.requests, summary.duration,
+    errors.status + errors.connect + errors.read + errors.write + errors.timeout,
+    latency:percentile(50), latency:percentile(99)))
+end

@@ -1,0 +1,106 @@
+"""`gpuledger serve` and its kin as real processes, each ended by its own id."""
+
+import os
+import secrets
+import signal
+import subprocess
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+from gpuledger.client.blocking import Client
+from gpuledger.client.endpoint import Endpoint
+from gpuledger.client.errors import CallFailed
+from harness.waiting import free_port, until
+
+GPULEDGER = [sys.executable, "-m", "gpuledger"]
+
+
+def clean_environment(**settings):
+    """Without the settings of whoever runs this, which could point at a real service."""
+    kept = {name: value for name, value in os.environ.items() if not name.startswith("GPULEDGER_")}
+    return kept | {name: str(value) for name, value in settings.items()}
+
+
+class Daemon:
+    def __init__(self, command, environment, log, is_ready):
+        self.command = [str(word) for word in command]
+        self.environment = environment
+        self.log = Path(log)
+        self.process = None
+        self._is_ready = is_ready
+
+    def start(self, *, wait=True):
+        with self.log.open("a") as log:
+            self.process = subprocess.Popen(
+                self.command,
+                env=self.environment,
+                cwd="/",
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+            )
+        if wait:
+            self.wait_until_ready()
+        return self
+
+    def wait_until_ready(self):
+        def ready():
+            if self.process.poll() is not None:
+                raise RuntimeError(f"{self.command} ended:\n{self.log.read_text()}")
+            with suppress(CallFailed, OSError):
+                return self._is_ready()
+            return False
+
+        until(ready, f"{self.command} to be ready", 90)
+
+    def stop(self, number=signal.SIGTERM):
+        if self.process is None:
+            return None
+        self.process.send_signal(number)
+        self.process.send_signal(signal.SIGCONT)
+        return self.process.wait(30)
+
+    def kill(self):
+        self.stop(signal.SIGKILL)
+
+    def peak_mib(self):
+        return peak_mib(self.process.pid)
+
+    def __enter__(self):
+        return self.start()
+
+    def __exit__(self, *_):
+        self.stop()
+
+
+class Service(Daemon):
+    def __init__(self, directory, database=None, *flags, verb="serve", program=GPULEDGER):
+        Path(directory).mkdir(exist_ok=True)
+        self.directory = Path(directory)
+        listen = f"127.0.0.1:{free_port()}"
+        self.url = f"http://{listen}"
+        self.token = secrets.token_hex(16)
+        self.admin = self.client(self.token)
+        environment = clean_environment(GPULEDGER_ADMIN_TOKEN=self.token)
+        if database:
+            environment["GPULEDGER_DATABASE"] = database
+        super().__init__(
+            [*program, verb, "--listen", listen, "--data-dir", directory, *flags],
+            environment,
+            self.directory / "service.log",
+            lambda: self.admin.get("/readyz", dict),
+        )
+
+    def client(self, token):
+        return Client(Endpoint(self.url, token))
+
+    def issue(self, name, role="user", **more):
+        body = {"name": name, "role": role, **more}
+        return self.admin.call("POST", "/v1/tokens", dict, body)["token"]
+
+
+def peak_mib(pid):
+    status = Path(f"/proc/{pid}/status").read_text()
+    return int(status.partition("VmHWM:")[2].split()[0]) / 1024

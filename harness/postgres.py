@@ -1,0 +1,77 @@
+"""A Postgres cluster of our own, on loopback, with its default durability."""
+
+import os
+import pwd
+import secrets
+import shutil
+import signal
+import subprocess
+import tempfile
+from contextlib import contextmanager
+from pathlib import Path
+
+from harness.waiting import free_port, until
+
+
+def programs():
+    """The directory that holds initdb, or None."""
+    if on_path := shutil.which("initdb"):
+        return Path(on_path).resolve().parent
+    return max((p.parent for p in Path("/usr/lib/postgresql").glob("*/bin/initdb")), default=None)
+
+
+class Cluster:
+    def __init__(self, directory):
+        self.directory = Path(directory)
+        self.port = free_port()
+        self._server = None
+        self._as_owner = {"cwd": "/"}
+        if os.geteuid() == 0:  # Postgres refuses to run as root
+            owner = pwd.getpwnam("nobody")
+            os.chown(directory, owner.pw_uid, owner.pw_gid)
+            self._as_owner.update(user=owner.pw_uid, group=owner.pw_gid, extra_groups=[])
+        if not (self.directory / "data").exists():
+            command = ["-D", self.directory / "data", "-U", "postgres", "-A", "trust", "-E", "UTF8"]
+            self._run("initdb", *command, "--no-locale", "--no-sync")
+
+    def start(self):
+        command = [programs() / "postgres", "-D", self.directory / "data", "-p", str(self.port)]
+        with (self.directory / "log").open("a") as log:
+            self._server = subprocess.Popen(
+                [*command, "-h", "127.0.0.1", "-k", ""], stdout=log, stderr=log, **self._as_owner
+            )
+        ready = [programs() / "pg_isready", "-q", "-h", "127.0.0.1", "-p", str(self.port)]
+        until(lambda: subprocess.call(ready) == 0, "Postgres to start", 120)
+
+    def stop(self, *, crash=False):
+        self._server.send_signal(signal.SIGQUIT if crash else signal.SIGINT)
+        self._server.wait()
+
+    def url(self, name, user="postgres"):
+        return f"postgresql://{user}@127.0.0.1:{self.port}/{name}"
+
+    def create_database(self, name=None, options=""):
+        name = name or f"ledger_{secrets.token_hex(6)}"
+        self.sql(self.url("postgres"), f"CREATE DATABASE {name} {options}")
+        return self.url(name)
+
+    def sql(self, url, statement):
+        return self._run("psql", "-XAtq", "-v", "ON_ERROR_STOP=1", "-c", statement, url).strip()
+
+    def _run(self, program, *arguments):
+        command = [programs() / program, *arguments]
+        done = subprocess.run(command, capture_output=True, text=True, **self._as_owner)
+        if done.returncode:
+            raise RuntimeError(f"{program} failed: {done.stderr}")
+        return done.stdout
+
+
+@contextmanager
+def running_cluster(directory=None):
+    with tempfile.TemporaryDirectory(prefix="gpuledger-postgres-") as scratch:
+        cluster = Cluster(directory or scratch)
+        cluster.start()
+        try:
+            yield cluster
+        finally:
+            cluster.stop()
