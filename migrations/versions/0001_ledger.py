@@ -21,7 +21,7 @@ def upgrade() -> None:
             " + mod({0}, 1000000) * interval '1 microsecond')",
             field="({0}::json #>> '{{{1}}}')",
             separator=",",
-            event_time="(body::json ->> 'time')::timestamptz",
+            json_time="{0}::timestamptz",
             data="(body::json -> 'data')",
             hash_="encode(hash, 'hex')",
         )
@@ -31,7 +31,7 @@ def upgrade() -> None:
             time="(datetime({0} / 1000000, 'unixepoch') || printf('.%06d', {0} % 1000000))",
             field="json_extract({0}, '$.{1}')",
             separator=".",
-            event_time="json_extract(body, '$.time')",
+            json_time="rtrim(replace({0}, 'T', ' '), 'Z')",
             data="json_extract(body, '$.data')",
             hash_="lower(hex(hash))",
         )
@@ -56,7 +56,8 @@ def _optional(**types: Any) -> list[sa.Column[Any]]:
 
 def _tables() -> None:
     big, binary, integer, text = sa.BigInteger, sa.LargeBinary, sa.Integer, sa.Text
-    op.create_table("events", _position(), *_required(hash=binary, body=text))
+    from_one = sa.CheckConstraint("position > 0", name="events_from_one")
+    op.create_table("events", _position(), *_required(hash=binary, body=text), from_one)
     op.create_table("snapshots", _position(), *_required(hash=binary, version=integer, body=binary))
     op.create_table("history_cursor", _position(), *_required(hash=binary, version=integer))
     op.create_table(
@@ -126,7 +127,7 @@ def _sqlite_guards() -> None:
     )
 
 
-def _views(time: str, field: str, separator: str, event_time: str, data: str, hash_: str) -> None:
+def _views(time: str, field: str, separator: str, json_time: str, data: str, hash_: str) -> None:
     """The same views on both databases, from each one's way to read a time and a JSON field."""
 
     def story(*path: str) -> str:
@@ -134,7 +135,8 @@ def _views(time: str, field: str, separator: str, event_time: str, data: str, ha
 
     op.execute(f"""
         CREATE VIEW audit_events AS
-        SELECT position, {event_time} AS time, {field.format("body", "type")} AS type,
+        SELECT position, {json_time.format(field.format("body", "time"))} AS time,
+            {field.format("body", "type")} AS type,
             {field.format("body", "actor")} AS actor, {data} AS data, {hash_} AS hash, body
         FROM events
     """)
@@ -145,6 +147,7 @@ def _views(time: str, field: str, separator: str, event_time: str, data: str, ha
             {story("claim", "enforcement")} AS enforcement,
             {time.format("reserved_us")} AS reserved_at,
             {time.format("assigned_us")} AS assigned_at,
+            {json_time.format(story("claim", "enforced_at"))} AS enforced_at,
             {time.format("released_us")} AS released_at,
             {story("reserved_by")} AS reserved_by, {story("ended_by")} AS released_by,
             {story("claim", "release_reason")} AS release_reason, {story("claim", "note")} AS note,

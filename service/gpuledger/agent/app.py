@@ -40,13 +40,11 @@ class Running(NamedTuple):
 
 
 @asynccontextmanager
-async def running(settings: Settings, endpoint: Endpoint) -> AsyncIterator[Running]:
+async def running(
+    settings: Settings, journal: Journal, endpoint: Endpoint
+) -> AsyncIterator[Running]:
     """Serve until the block ends. Tasks, and their rules, outlive it."""
     async with AsyncExitStack() as stack:
-        try:
-            journal = _take_over(stack, settings)
-        except OSError as error:
-            raise CannotStart(f"cannot use {error.filename}: {error.strerror}") from None
         stack.callback(choice.tidy, settings.root)
         service = Service(endpoint, settings.node)
         stack.push_async_callback(service.client.close)
@@ -72,7 +70,7 @@ async def running(settings: Settings, endpoint: Endpoint) -> AsyncIterator[Runni
         yield Running(link.in_step, linking)
 
 
-def _take_over(stack: AsyncExitStack, settings: Settings) -> Journal:
+def take_over(stack: AsyncExitStack, settings: Settings) -> Journal:
     """Become the one agent for this node and this socket."""
     directory = settings.data_dir / "agent" / settings.node
     directory.mkdir(0o700, parents=True, exist_ok=True)
@@ -85,4 +83,4 @@ def _take_over(stack: AsyncExitStack, settings: Settings) -> Journal:
             parent.chmod(0o755)  # whatever the umask, every user has to get through
     taken = f"another agent already listens on {settings.socket}; give this one its own --socket"
     stack.enter_context(exclusive(Path(f"{settings.socket}.lock"), taken))
-    return Journal(directory)
+    return Journal(directory, settings.node)

@@ -1,5 +1,8 @@
 """What the agent must still know after a crash. These shapes are a stored format.
 
+Each record is also attached to its cgroup, so that it lasts as long as the task does, even if the
+data directory is wiped or restored from a backup.
+
 Records are renamed into place but not synced. They need to outlive the agent, not the machine:
 a power cut ends the tasks too, and the service still knows which claims were this agent's.
 """
@@ -7,6 +10,7 @@ a power cut ends the tasks too, and the service still knows which claims were th
 import logging
 import os
 import secrets
+from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
 
@@ -26,6 +30,7 @@ class Record(msgspec.Struct):
     """One claim. It is written before its cgroup is made, and removed after its release."""
 
     claim: RunningClaim
+    node: str
     boot_id: str
     cgroup: Cgroup
     assigned: bool = False  # until then, no command has been let go in it
@@ -36,17 +41,25 @@ class Record(msgspec.Struct):
 
 
 class Journal:
-    def __init__(self, directory: Path) -> None:
+    def __init__(self, directory: Path, node: str) -> None:
+        self._node = node
         self._directory = directory
         # Tells this agent from one on another machine that was given the same node name.
         self.supervisor = self._read("supervisor.json", str) or self._new_supervisor()
         self.seen = self._read("seen.json", Checkpoint)
 
-    def records(self) -> list[Record]:
+    def records(self, root: Cgroup) -> list[Record]:
         names = sorted(path.name for path in self._directory.glob("claim-*.json"))
-        return [record for name in names if (record := self._read(name, Record))]
+        found = {r.claim.id: r for name in names if (r := self._read(name, Record))}
+        for label in root.labels_below():
+            with suppress(msgspec.DecodeError):
+                record = msgspec.json.decode(label, type=Record)
+                if record.node == self._node:
+                    found[record.claim.id] = record
+        return list(found.values())
 
     def save(self, record: Record) -> None:
+        record.cgroup.label(msgspec.json.encode(record))
         self._write(f"claim-{record.claim.id}.json", record)
 
     def forget(self, record: Record) -> None:

@@ -41,8 +41,7 @@ class Link:
             try:
                 await self._spell()
             except CallFailed as error:
-                unwelcome = isinstance(error, Refused) and error.status in (401, 403)
-                if unwelcome and not self._ever_reported and not self._supervisor.tasks:
+                if isinstance(error, Refused) and self._is_fatal(error):
                     raise CannotStart(f"the service refuses this agent: {error}") from None
                 self._note(error)
             self.in_step.clear()
@@ -53,12 +52,14 @@ class Link:
         try:
             pulse = await self._service.report(self._supervisor.report())
         except Refused as error:
-            if error.status not in (409, 422):
+            if error.problem.kind not in ("conflict", "invalid", "too-large"):
                 raise
             # The node stays closed, but the tasks that it has must still be able to end.
             self._note(error)
             pulse = await self._service.heartbeat()
-            self._supervisor.follow(await self._service.assignments(None, 0), ())
+            self._supervisor.follow(
+                await self._service.assignments(self._journal.supervisor, None, 0), ()
+            )
             await asyncio.sleep(min(pulse.interval, 2))
             return
         if self._trouble or not self._ever_reported:
@@ -71,7 +72,7 @@ class Link:
             due = monotonic() + pulse.interval
             while (wait := due - monotonic()) > 0:
                 running = self._supervisor.running()
-                assignments = await self._service.assignments(after, wait)
+                assignments = await self._service.assignments(self._journal.supervisor, after, wait)
                 complete = self._supervisor.follow(assignments, running)
                 if not (self._accept(assignments) and complete):
                     return
@@ -79,6 +80,11 @@ class Link:
             pulse = await self._service.heartbeat()
             for task in list(self._supervisor.tasks.values()):
                 await task.report_commands()
+
+    def _is_fatal(self, refusal: Refused) -> bool:
+        """Only at the start. With tasks to watch, a bad token may be that of a restored backup."""
+        bad_token = refusal.status in (401, 403) and not self._supervisor.tasks
+        return not self._ever_reported and (bad_token or refusal.problem.kind == "node-taken")
 
     def _accept(self, answer: Pulse | Assignments) -> bool:
         """A service that wants a report may have another log, so what we saw must stand."""

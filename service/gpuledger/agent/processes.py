@@ -90,6 +90,10 @@ class Process(Struct, frozen=True):
         return None
 
 
+def every() -> Iterator[Process]:
+    return filter(None, (Process.find(int(name)) for name in os.listdir("/proc") if name.isdigit()))
+
+
 def boot_id() -> str:
     return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
 

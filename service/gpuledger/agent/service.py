@@ -22,8 +22,14 @@ class Service:
     async def heartbeat(self) -> Pulse:
         return await self.client.call("POST", route("/v1/nodes/{}/heartbeat", self.node), Pulse)
 
-    async def assignments(self, after: int | None, wait: float) -> Assignments:
-        path = route("/v1/assignments", node=self.node, after=after, wait=f"{wait:.3f}")
+    async def assignments(self, supervisor: str, after: int | None, wait: float) -> Assignments:
+        path = route(
+            "/v1/assignments",
+            node=self.node,
+            supervisor=supervisor,
+            after=after,
+            wait=f"{wait:.3f}",
+        )
         return await self.client.call("GET", path, Assignments, timeout=wait + 10)
 
     async def reserve(self, request: rq.ClaimRequest, login: str) -> ClaimView:

@@ -7,6 +7,7 @@ from datetime import UTC, datetime
 from typing import NamedTuple
 from weakref import WeakValueDictionary
 
+from msgspec.json import encode
 from msgspec.structs import replace
 
 from gpuledger.agent import processes
@@ -19,6 +20,7 @@ from gpuledger.agent.service import Service
 from gpuledger.agent.task import Task
 from gpuledger.core.errors import Conflict, Forbidden, TooMany
 from gpuledger.core.fields import WHOLE, thousandths
+from gpuledger.core.protocol import MAX_BODY_BYTES
 from gpuledger.core.requests import MAX_RUNNING, AssignRequest, Inventory, Report, RunningClaim
 from gpuledger.core.views import Assignments, ClaimView
 
@@ -49,12 +51,12 @@ class Supervisor:
 
     def recover(self) -> None:
         """Take up what an earlier agent left. Its tasks and their rules have carried on."""
-        for record in self._journal.records():
+        for record in self._journal.records(self._root):
             task = self._add(record)
             if record.boot_id != self._boot_id and not task.has_ended:
                 record.cause, record.anchor, record.guests = "reboot", None, []
                 task.update(ended_at=processes.boot_time())  # the latest that it can have ended
-            if not task.has_ended and record.cgroup.exists():
+            if not task.has_ended and record.cgroup.exists() and self._has(record.claim.gpus):
                 try:  # the cards may have other minor numbers by now
                     record.cgroup.create(rules_for(self._inventory, record.claim.gpus))
                 except OSError as error:
@@ -70,8 +72,6 @@ class Supervisor:
     async def start(self, peer: Peer, start: Start) -> Started:
         self._refuse_nesting(peer.process)
         if start.request:
-            if len(self.tasks) >= MAX_RUNNING // 2:  # the rest is room for starts under way
-                raise TooMany(f"this node already runs {len(self.tasks)} claims")
             claim = await self._service.reserve(replace(start.request, transient=True), peer.login)
         else:
             claim = await self._service.claim(start.claim or "")
@@ -104,12 +104,14 @@ class Supervisor:
             if task := self.tasks.get(claim.id) or self._adopt(claim):
                 if claim.state == "releasing":
                     task.stop(_why_ending(claim))
-                elif claim.supervisor and claim.expires_at != task.record.claim.expires_at:
+                elif _is_later(claim.expires_at, task.record.claim.expires_at):
                     task.update(expires_at=claim.expires_at)
         complete = not any(task.unknown_to_service for task in self.tasks.values())
         for hold in assignments.holds:
             if task := self.tasks.get(hold.claim):
-                task.stop(f"is over, {hold.reason}")
+                task.disowned.set()
+                if hold.forced:
+                    task.stop(f"is over, {hold.reason}")
             elif hold.supervisor == self._journal.supervisor:
                 complete = False  # a report that omits the claim lifts its hold
         known = {c.id for c in assignments.claims} | {hold.claim for hold in assignments.holds}
@@ -121,6 +123,7 @@ class Supervisor:
         record = task.record
         record.anchor = peer.process if claim.transient else None
         try:
+            self._check_room(claim.owner)
             self._check_gpus(claim)
             self._join(task, peer)
             request = AssignRequest(record.cgroup.enforcement, self._journal.supervisor, program)
@@ -148,13 +151,26 @@ class Supervisor:
         if not claim.supervisor or claim.id in self._turns:
             return None
         record = self._record(claim, claim.program)
-        if claim.supervisor != self._journal.supervisor and not record.cgroup.exists():
+        vanished = not record.cgroup.exists()
+        if vanished and claim.supervisor != self._journal.supervisor and not self._is_dead(claim):
             return None
         record.assigned, record.cause = True, "lost"
         task = self._add(record)
+        if vanished and claim.expires_at is None:
+            task.disowned.set()  # nothing runs in it, and nothing else would ever end it
         task.update()
         self._watch(task)
         return task
+
+    def _is_dead(self, claim: ClaimView) -> bool:
+        """An earlier installation enforced it on these very cards, and no process is left in it."""
+        uuids = [gpu.uuid for gpu in claim.gpus]
+        if not uuids or not self._has(uuids) or claim.enforcement == "none":
+            return False
+        return all(claim_around(process) != claim.id for process in processes.every())
+
+    def _has(self, uuids: Collection[str]) -> bool:
+        return {gpu.uuid for gpu in self._inventory.gpus}.issuperset(uuids)
 
     def _refuse_nesting(self, process: Process) -> None:
         """Moving it would take it out of the claim that it is in, and out of those rules."""
@@ -173,19 +189,29 @@ class Supervisor:
         if claim.state not in ("reserved", "assigned"):
             raise Conflict(f"claim {claim.id} is {claim.state} ({claim.release_reason})")
 
+    def _check_room(self, owner: str) -> None:
+        """All that runs here has to fit in one report, and no one user may fill it."""
+        every = [task.record.claim for task in self.tasks.values()]
+        theirs = [claim for claim in every if claim.owner == owner]
+        for claims, parts, whose in (
+            (every, 2, "this node runs"),
+            (theirs, 4, f"{owner} runs here"),
+        ):
+            if len(claims) > MAX_RUNNING // parts or len(encode(claims)) > MAX_BODY_BYTES // parts:
+                raise TooMany(f"the {len(claims) - 1} claims that {whose} are the limit")
+
     def _check_gpus(self, claim: ClaimView) -> None:
         """What this node really has and runs comes before what the service believes."""
-        here = {gpu.uuid for gpu in self._inventory.gpus}
         live = [task.record.claim for task in self.tasks.values() if not task.has_ended]
         for gpu in claim.gpus:
-            if gpu.uuid not in here:
+            if not self._has([gpu.uuid]):
                 raise Conflict(f"GPU {gpu.uuid} is no longer in this node")
             if sum(thousandths(one.share) for one in live if gpu.uuid in one.gpus) > WHOLE:
                 raise Conflict(f"GPU {gpu.uuid} is still in use by another task; try again")
 
     def _record(self, claim: ClaimView, program: str | None) -> Record:
         cgroup = self._root.of_claim(claim.id)
-        return Record(_running(claim, cgroup, program), self._boot_id, cgroup)
+        return Record(_running(claim, cgroup, program), self._service.node, self._boot_id, cgroup)
 
     def _add(self, record: Record) -> Task:
         task = self.tasks[record.claim.id] = Task(record, self._journal, self._service, self._grace)
@@ -229,3 +255,8 @@ def _why_ending(claim: ClaimView) -> str:
     if claim.release_reason == "expired":
         return "has reached its time limit"
     return f"was released ({claim.note})" if claim.note else "was released"
+
+
+def _is_later(end: datetime | None, known: datetime | None) -> bool:
+    """An end only ever moves out. An earlier one is a stale one, from a restored backup."""
+    return end is not None and known is not None and end > known

@@ -34,6 +34,7 @@ class Task:
         self.id = record.claim.id
         self.warning: str | None = None
         self.stopping = asyncio.Event()
+        self.disowned = asyncio.Event()  # the service has it as released: it ends once empty
         self.unknown_to_service = False
         self._journal = journal
         self._service = service
@@ -123,7 +124,9 @@ class Task:
             return
         endings = [asyncio.create_task(job) for job in (self.stopping.wait(), self._own_end())]
         try:
-            await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
+            done, _ = await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
+            for ending in done:
+                ending.result()  # our own failure to watch is not the task's end
         finally:
             for ending in endings:
                 ending.cancel()
@@ -137,10 +140,11 @@ class Task:
         if self.record.anchor:
             await self.record.anchor.ended()
             self.record.cause = "exited"
-        elif self.record.claim.transient:  # its record was lost, and with it the anchor
-            await _until(self._is_empty)
-        else:
-            await asyncio.Event().wait()  # it outlives its commands
+            return True
+        # A claim outlives its commands. One that `run` made has no anchor only if that was lost.
+        if not self.record.claim.transient:
+            await self.disowned.wait()
+        await _until(self._is_empty)
         return True
 
     async def _empty(self) -> None:

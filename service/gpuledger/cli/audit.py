@@ -19,6 +19,7 @@ from gpuledger.core import export
 from gpuledger.core.audit import Audit
 from gpuledger.core.chain import Entry, Head
 from gpuledger.core.errors import BadLog
+from gpuledger.core.fields import MAX_POSITION
 from gpuledger.core.requests import Checkpoint
 
 _checkpoints = click.option(
@@ -156,7 +157,7 @@ def _check_database(check: Audit, url: str | None, data_dir: Path) -> Audit:
     async def work(database: Database) -> None:
         upto = (await log.head(database)).position
         with progress("Verifying", upto) as done:
-            async for entries in log.pages(database, 0, upto):
+            async for entries in log.pages(database, -MAX_POSITION, upto):
                 check.take(entries)
                 done(entries[-1].position)
 

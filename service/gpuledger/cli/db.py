@@ -8,7 +8,7 @@ from gpuledger.cli import offline, options
 from gpuledger.cli.output import count, say
 from gpuledger.cli.progress import progress
 from gpuledger.core.errors import BadLog
-from gpuledger.store import compare, log, restore
+from gpuledger.store import compare, log, projection, restore
 from gpuledger.store.database import Database
 from gpuledger.store.migrate import migrate as apply_migrations
 
@@ -55,6 +55,7 @@ async def _rebuild(database: Database) -> None:
 
 async def _check(database: Database) -> None:
     head = await log.head(database)
+    covered = await projection.position(database)
     differences = 0
     with progress("Comparing", head.position) as done:
         async for difference in compare.differences(database, head.position, done):
@@ -66,3 +67,5 @@ async def _check(database: Database) -> None:
             f"{count(differences, 'difference')}; `gpuledger db rebuild` mends them"
         )
     say(f"The snapshots and history agree with the log's {count(head.position, 'event')}.")
+    if covered < head.position:
+        say(f"History had reached position {covered}; the service makes the rest as it runs.")

@@ -139,6 +139,7 @@ def _cells(item: Holding | NoticeView, now: datetime) -> list[str | None]:
         item.reserved_by != item.owner and f"reserved by {item.reserved_by}",
         item.release_reason and item.release_reason + by + (f": {item.note}" if item.note else ""),
         item.enforcement == "none" and "not enforced",
+        item.enforced_at not in (None, item.assigned_at) and "not enforced at first",
         item.simulated and "simulated",
         bool(item.unconfirmed) and "partly unconfirmed",
     ]

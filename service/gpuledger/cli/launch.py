@@ -46,17 +46,22 @@ async def serve(stack: AsyncExitStack, settings: Settings) -> list[Failure]:
 async def agent(stack: AsyncExitStack, settings: Settings) -> list[Failure]:
     endpoint = node_setup.endpoint(settings)
     node = node_setup.prepare(settings, lenient=False)
-    return [(await stack.enter_async_context(agent_app.running(node.settings, endpoint))).failure]
+    journal = agent_app.take_over(stack, node.settings)
+    running = await stack.enter_async_context(agent_app.running(node.settings, journal, endpoint))
+    return [running.failure]
 
 
 async def up(stack: AsyncExitStack, settings: Settings) -> list[Failure]:
     from gpuledger.cli import service_setup
 
     node = node_setup.prepare(settings, lenient=True)
+    journal = agent_app.take_over(stack, node.settings)
     name = node.settings.node
     service = await service_setup.start(stack, settings, Caller(f"agent@{name}", "agent", name))
     await _unless_failed(service.ready.wait(), [service.failure])
-    running = await stack.enter_async_context(agent_app.running(node.settings, service.private))
+    running = await stack.enter_async_context(
+        agent_app.running(node.settings, journal, service.private)
+    )
     failures = [service.failure, running.failure]
     await _unless_failed(running.in_step.wait(), failures)
     welcome.print_welcome(node, service.url, service.database, settings["data_dir"])
@@ -69,7 +74,8 @@ async def _until_signalled(start: Starter, settings: Settings) -> None:
         asyncio.get_running_loop().add_signal_handler(number, signalled.set)
 
     async def live(stack: AsyncExitStack) -> None:
-        await _unless_failed(asyncio.Event().wait(), await start(stack, settings))
+        failures = await start(stack, settings)
+        await _unless_failed(asyncio.Event().wait(), failures)
 
     async with AsyncExitStack() as stack:
         living = asyncio.create_task(live(stack))

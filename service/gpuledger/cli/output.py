@@ -2,7 +2,6 @@
 
 import csv
 import sys
-import unicodedata
 from collections.abc import Iterable, Sequence
 from datetime import datetime
 from typing import IO
@@ -10,7 +9,8 @@ from zoneinfo import ZoneInfo
 
 import msgspec
 
-from gpuledger.core.answers import Gap, Step
+from gpuledger.core.answers import Step
+from gpuledger.core.records import Gap
 
 WIDEST_COLUMN = 48  # a longer cell pushes its own line out, and not all the others
 
@@ -147,5 +147,6 @@ class Csv:
 def _width(text: str) -> int:
     if text.isascii():
         return len(text)
-    wide = sum(unicodedata.east_asian_width(c) in "WF" for c in text)
-    return len(text) + wide - sum(map(bool, map(unicodedata.combining, text)))
+    from rich.cells import cell_len
+
+    return cell_len(text)

@@ -9,7 +9,7 @@ import click
 import msgspec
 
 from gpuledger.cli import connect, options
-from gpuledger.cli.output import Csv, count, model_of, moment, print_json, print_table, say
+from gpuledger.cli.output import Csv, count, doubt, model_of, moment, print_json, print_table, say
 from gpuledger.client.endpoint import route
 from gpuledger.core.times import show_duration
 from gpuledger.core.views import ClaimView, Fleet, GpuView
@@ -90,6 +90,8 @@ def _remarks(fleet: Fleet, zone: ZoneInfo) -> Iterator[str]:
         yield f"Nothing is enforced on {_few(unenforced, 3)}."
     if silent := [node.name for node in fleet.nodes if node.silent]:
         yield f"Silent, so what is shown of it is unconfirmed: {_few(silent, 3)}"
+    for gap in fleet.unconfirmed:
+        yield f"Unconfirmed: {doubt(gap, zone)}."
     if fleet.breaks:
         last = fleet.breaks[-1]
         witnesses = _few((each.witness for each in fleet.breaks), 3)

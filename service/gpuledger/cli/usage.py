@@ -9,7 +9,7 @@ import click
 import msgspec
 
 from gpuledger.cli import connect, options
-from gpuledger.cli.output import Csv, JsonItems, Table, clock, say
+from gpuledger.cli.output import Csv, JsonItems, Table, clock, doubt, say
 from gpuledger.cli.progress import progress
 from gpuledger.client.endpoint import route
 from gpuledger.core.answers import Usage, UsageRow
@@ -89,7 +89,13 @@ def _print_table(report: Usage, batches: Iterable[list[UsageRow]], zone: ZoneInf
         held += sum(row.gpu_hours for row in rows)
         assigned += sum(row.assigned_gpu_hours for row in rows)
     say("In all {} GPU-hours held, {} of them assigned.".format(*_hours(held, assigned)))
-    say(f"As of log position {report.position}; --as-of {report.position} gives this report again.")
+    for gap in report.unconfirmed:
+        say(f"Unconfirmed: {doubt(gap, zone)}.")
+    # Spelled out, because "yesterday" will not mean the same next week.
+    start, end = (time.astimezone(zone).isoformat() for time in (report.start, report.end))
+    window = f"--from {start} --to {end} " if start != end else ""
+    say(f"As of log position {report.position}. To get this report again:")
+    say(f"  {window}--tz {zone.key} --by {','.join(report.by) or ','} --as-of {report.position}")
 
 
 def _hours(*amounts: float) -> list[str]:

@@ -21,7 +21,7 @@ import msgspec
 
 from gpuledger.agent import protocol
 from gpuledger.agent.protocol import Exit, Exited, Start, Started, Warned
-from gpuledger.cli import places
+from gpuledger.cli import places, signals
 from gpuledger.cli.connect import NO_AGENT
 from gpuledger.cli.output import plain
 from gpuledger.client.blocking import Client
@@ -34,25 +34,11 @@ OUR_FAILURE, CANNOT_RUN, NOT_FOUND = 125, 126, 127
 START_SECONDS = 30
 EMPTYING_SECONDS = 60
 
-_PASSED_ON = {
-    signal.SIGHUP,
-    signal.SIGINT,
-    signal.SIGQUIT,
-    signal.SIGTERM,
-    signal.SIGUSR1,
-    signal.SIGUSR2,
-    signal.SIGALRM,
-}
-_SENT_BY_KERNEL = 0x80
-
 
 def run(start: Start, command: Sequence[str]) -> int:
-    if shutil.which(command[0]) is None:
-        exists = shutil.which(command[0], os.F_OK) or (
-            "/" in command[0] and os.path.exists(command[0])
-        )
-        _say(f"{command[0]}: {'cannot be run' if exists else 'command not found'}")
-        return CANNOT_RUN if exists else NOT_FOUND
+    if shutil.which(command[0], os.F_OK) is None:  # a slip of the finger makes no claim
+        _say(f"{command[0]}: command not found")
+        return NOT_FOUND
     if (socket := places.agent_socket()) is None:
         _say(NO_AGENT)
         return OUR_FAILURE
@@ -61,7 +47,7 @@ def run(start: Start, command: Sequence[str]) -> int:
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         signal.signal(signal.SIGINT, signal.SIG_DFL)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # ignored, it would cost us the exit status
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, {*_PASSED_ON, signal.SIGCHLD})
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, signals.AWAITED)
     news, child_end = os.pipe()
     if (child := os.fork()) == 0:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
@@ -70,7 +56,7 @@ def run(start: Start, command: Sequence[str]) -> int:
 
     watcher = _Watcher(agent, news)
     watcher.start()
-    code, interrupted = _wait_passing_signals(child)
+    code, interrupted = signals.wait_for(child)
     status = code if code >= 0 else 128 - code
     watcher.report(start.program, status)
     if interrupted and code == -signal.SIGINT:
@@ -88,7 +74,9 @@ def _become(agent: Endpoint, start: Start, command: Sequence[str], news: int) ->
             pipe.write(msgspec.json.encode((started.claim.id, started.command)))
         if started.claim.enforcement == "none":
             _say("nothing is enforced on this node: only CUDA_VISIBLE_DEVICES is set")
-        _execute(command, _environment(started.claim))
+        for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
+            signal.signal(ignored_by_python, signal.SIG_DFL)
+        os.execvpe(command[0], list(command), _environment(started.claim))
     except (CallFailed, Refusal) as error:
         _say(str(error))
     except OSError as error:
@@ -96,18 +84,6 @@ def _become(agent: Endpoint, start: Start, command: Sequence[str], news: int) ->
         status = NOT_FOUND if error.errno == errno.ENOENT else CANNOT_RUN
     finally:
         os._exit(status)
-
-
-def _execute(command: Sequence[str], environment: dict[bytes, bytes]) -> NoReturn:
-    for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
-        signal.signal(ignored_by_python, signal.SIG_DFL)
-    path = shutil.which(command[0]) or command[0]
-    try:
-        os.execve(path, list(command), environment)
-    except OSError as error:
-        if error.errno != errno.ENOEXEC:
-            raise
-    os.execve("/bin/sh", ["sh", path, *command[1:]], environment)  # a script with no #! line
 
 
 def _environment(claim: ClaimView) -> dict[bytes, bytes]:
@@ -123,25 +99,6 @@ def _environment(claim: ClaimView) -> dict[bytes, bytes]:
     }
     given = {name: value for name, _, value in pairs if name}
     return given | {name.encode(): value.encode() for name, value in ours.items()}
-
-
-def _wait_passing_signals(child: int) -> tuple[int, bool]:
-    """The child's exit code, negative for a signal, and whether Ctrl-C was pressed."""
-    interrupted = False
-    while True:
-        info = signal.sigwaitinfo({*_PASSED_ON, signal.SIGCHLD})
-        # The terminal signals the whole group, child included, but hangs up on the leader alone.
-        from_terminal = info.si_code == _SENT_BY_KERNEL and info.si_signo != signal.SIGALRM
-        if info.si_signo == signal.SIGHUP and os.getsid(0) == os.getpid():
-            from_terminal = False
-        interrupted |= from_terminal and info.si_signo == signal.SIGINT
-        if info.si_signo == signal.SIGCHLD:
-            pid, status = os.waitpid(child, os.WNOHANG)
-            if pid:
-                return os.waitstatus_to_exitcode(status), interrupted
-        elif not from_terminal and info.si_pid != child:
-            with suppress(PermissionError):  # it has become root, by sudo
-                os.kill(child, info.si_signo)
 
 
 class _Watcher(threading.Thread):
@@ -184,7 +141,7 @@ class _Watcher(threading.Thread):
         deadline = monotonic() + EMPTYING_SECONDS
         try:
             while (exited := client.call("POST", path, Exited, report)).outcome == "emptying":
-                if monotonic() > deadline or signal.sigpending() & _PASSED_ON:
+                if monotonic() > deadline or signal.sigpending() & signals.PASSED_ON:
                     _say(f"claim {self._claim} keeps its GPUs until its last process is gone")
                     break
         except Refused:

@@ -6,6 +6,7 @@ from msgspec import UNSET, Struct, UnsetType
 
 from gpuledger.core.chain import Envelope
 from gpuledger.core.fields import Enforcement, ReleaseReason
+from gpuledger.core.records import Gap
 from gpuledger.core.views import ClaimView
 
 
@@ -18,14 +19,6 @@ class EventView(Envelope, frozen=True):
 class EventPage(Struct, frozen=True):
     events: list[EventView]
     next: str | None
-
-
-class Gap(Struct, frozen=True):
-    """A period for which the record is unconfirmed. `end` is null while it lasts."""
-
-    start: datetime
-    end: datetime | None
-    reason: str
 
 
 class Holding(Struct, frozen=True):
@@ -45,6 +38,7 @@ class Holding(Struct, frozen=True):
     enforcement: Enforcement | None
     reserved_at: datetime
     assigned_at: datetime | None
+    enforced_at: datetime | None
     released_at: datetime | None
     reserved_by: str
     released_by: str | None
@@ -130,5 +124,6 @@ class Usage(Struct, frozen=True, rename={"start": "from", "end": "to"}):
     end: datetime
     tz: str
     by: list[str]
+    unconfirmed: list[Gap]
     rows: list[UsageRow]
     next: str | None

@@ -28,7 +28,9 @@ def apply(state: State, event: Event) -> Claim | None:
         case ev.NodeReturned():
             state.put_node(replace(state.nodes[fact.node], silent_since=None))
         case ev.HoldPlaced():
-            state.add_hold(Hold(fact.claim, fact.node, fact.gpus, fact.supervisor, fact.reason))
+            state.add_hold(
+                Hold(fact.claim, fact.node, fact.gpus, fact.supervisor, fact.reason, fact.forced)
+            )
         case ev.HoldLifted():
             state.remove_hold(fact.claim)
         case ev.TokenIssued():
@@ -88,6 +90,7 @@ def advance(claim: Claim | None, event: Event) -> Claim:
                 position=at,
                 state="assigned",
                 assigned_at=claim.assigned_at or event.occurred_at,
+                enforced_at=None if fact.enforcement == "none" else event.occurred_at,
                 enforcement=fact.enforcement,
                 supervisor=fact.supervisor,
                 program=fact.program,
@@ -115,6 +118,7 @@ def _apply_to_claim(state: State, event: Event, fact: ev.ClaimFact) -> Claim:
     elif claim.state == "released":
         state.remove_claim(claim)
         state.keys.claim_ended(claim.id, event.time)
+        state.vacancies.note(claim.uuids, claim.share_milli, event.occurred_at)
     else:
         state.claims[claim.id] = claim
     return claim

@@ -5,7 +5,7 @@ from datetime import datetime
 from msgspec import Struct
 
 from gpuledger.core import requests as rq
-from gpuledger.core.records import Caller
+from gpuledger.core.records import Caller, Claim
 
 
 class Command(Struct, frozen=True):
@@ -63,8 +63,12 @@ class MarkSilent(Command, frozen=True):
 class TakeReport(Command, frozen=True):
     node: str
     report: rq.Report
-    finished: frozenset[str] = frozenset()  # the reported claims that history knows as released
-    seen_is_in_log: bool = True
+    finished: dict[str, Claim] = {}  # the reported claims that history knows as released
+
+
+class NoteBreak(Command, frozen=True):
+    node: str
+    seen: rq.Checkpoint  # which the log does not hold
 
 
 class IssueToken(Command, frozen=True):

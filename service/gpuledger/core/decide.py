@@ -21,6 +21,7 @@ _DECISIONS: dict[type[cmd.Command], Callable[[State, Any, datetime], list[Fact]]
     cmd.Heartbeat: nodes.heartbeat,
     cmd.MarkSilent: nodes.mark_silent,
     cmd.TakeReport: reports.take_report,
+    cmd.NoteBreak: reports.note_break,
     cmd.StartLeading: reports.start_leading,
     cmd.MarkClock: reports.mark_clock,
     cmd.IssueToken: tokens.issue,

@@ -33,6 +33,10 @@ class Conflict(Refusal):
     """The request clashes with the present state."""
 
 
+class NodeTaken(Refusal):
+    """Another agent is connected for this node."""
+
+
 class Forbidden(Refusal):
     """The caller may not do this."""
 

@@ -96,6 +96,7 @@ class HoldPlaced(NodeFact, frozen=True):
     gpus: tuple[str, ...]
     supervisor: str | None
     reason: str
+    forced: bool
 
 
 class HoldLifted(NodeFact, frozen=True):

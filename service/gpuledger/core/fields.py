@@ -1,10 +1,11 @@
 """The kinds of value that callers send, with their limits (docs/api.md lists them)."""
 
-from datetime import datetime
+from datetime import UTC, datetime
 from typing import Annotated, Literal
 
 from msgspec import Meta
 
+EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 WHOLE = 1000  # shares and resources are counted in thousandths, so that sums are exact
 MAX_GPUS_PER_NODE = 256
 MAX_DURATION_SECONDS = 366 * 24 * 3600

@@ -21,6 +21,8 @@ def _objection(state: State, event: Event) -> str | None:
         return f"it follows position {state.position}"
     if event.time < state.time:
         return "time goes back"
+    if event.occurred_at > event.time:
+        return "it is dated after it was written"
     fact = event.data
     match fact:
         case ev.ClaimReserved():
@@ -53,4 +55,8 @@ def _double_booking(state: State, fact: ev.ClaimReserved) -> str | None:
         if state.free_milli(gpu.uuid) < fact.share_milli:
             others = ", ".join(state.holders[gpu.uuid])
             return f"two holders: {gpu.uuid} goes to claim {fact.claim} while {others} holds it"
+        if fact.occurred_at and fact.occurred_at < state.vacancies.earliest(
+            [gpu.uuid], fact.share_milli
+        ):
+            return f"two holders: claim {fact.claim} is dated into an earlier holding of {gpu.uuid}"
     return None

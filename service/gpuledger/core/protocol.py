@@ -23,6 +23,7 @@ _REFUSALS: dict[type[errors.Refusal], tuple[int, str]] = {
     errors.NotLive: (404, "not-found"),
     errors.Conflict: (409, "conflict"),
     errors.NoRoom: (409, "no-room"),
+    errors.NodeTaken: (409, "node-taken"),
     errors.TooLarge: (413, "too-large"),
     errors.Invalid: (422, "invalid"),
     errors.Impossible: (422, "never-fits"),
@@ -37,6 +38,10 @@ class Problem(Struct, frozen=True):
     title: str
     status: int
     detail: str
+
+    @property
+    def kind(self) -> str:
+        return self.type.rpartition(":")[2]
 
     @classmethod
     def of(cls, status: int, kind: str, detail: str) -> "Problem":

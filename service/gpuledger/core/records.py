@@ -54,6 +54,11 @@ class Claim(Struct, frozen=True, gc=False):
     released_at: datetime | None = None
     release_reason: ReleaseReason | None = None
     note: str | None = None
+    enforced_at: datetime | None = None  # later than assigned_at, if it was a lease at first
+
+    @property
+    def uuids(self) -> tuple[str, ...]:
+        return tuple(gpu.uuid for gpu in self.gpus)
 
 
 class Hold(Struct, frozen=True):
@@ -64,6 +69,7 @@ class Hold(Struct, frozen=True):
     gpus: tuple[str, ...]
     supervisor: str | None
     reason: str
+    forced: bool  # an admin ended the claim, so its agent must end those processes
 
 
 class Token(Struct, frozen=True):
@@ -82,6 +88,14 @@ class Break(Struct, frozen=True):
     position: int
     hash: str
     noticed_at: datetime
+
+
+class Gap(Struct, frozen=True):
+    """A period for which the record is unconfirmed. `end` is null while it lasts."""
+
+    start: datetime
+    end: datetime | None
+    reason: str
 
 
 class Caller(Struct, frozen=True):

@@ -7,6 +7,7 @@ from msgspec import Struct
 from gpuledger.core.keys import Key
 from gpuledger.core.records import Break, Claim, Hold, Node, Token
 from gpuledger.core.state import State
+from gpuledger.core.vacancies import Vacancies
 
 VERSION = 1  # raise it when a record or `apply` changes: older snapshots are then passed over
 MIN_INTERVAL = 10_000
@@ -21,6 +22,7 @@ class Snapshot(Struct, frozen=True):
     tokens: list[Token]
     breaks: list[Break]
     keys: list[Key]
+    vacancies: Vacancies
 
 
 def interval(state: State) -> int:
@@ -39,6 +41,7 @@ def take(state: State) -> Snapshot:
         tokens=list(state.tokens.values()),
         breaks=list(state.breaks),
         keys=list(state.keys.remembered(state.time)),
+        vacancies=state.vacancies.copy(),
     )
 
 
@@ -46,6 +49,7 @@ def restore(snapshot: Snapshot) -> State:
     state = State()
     state.position, state.time = snapshot.position, snapshot.time
     state.breaks = list(snapshot.breaks)
+    state.vacancies = snapshot.vacancies.copy()
     for node in snapshot.nodes:
         state.put_node(node)
     for claim in snapshot.claims:

@@ -2,15 +2,13 @@
 
 from collections import Counter
 from collections.abc import Iterable
-from datetime import UTC, datetime
 from typing import TypeVar
 
-from gpuledger.core.fields import WHOLE
+from gpuledger.core.fields import EPOCH, WHOLE
 from gpuledger.core.keys import Keys
 from gpuledger.core.records import Break, Claim, Gpu, Hold, Node, Token
 from gpuledger.core.stock import Model, Offer, Stock, sizes
-
-EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+from gpuledger.core.vacancies import Vacancies
 
 K = TypeVar("K")
 V = TypeVar("V")
@@ -28,6 +26,7 @@ class State:
         self.tokens: dict[str, Token] = {}
         self.breaks: list[Break] = []
         self.keys = Keys()
+        self.vacancies = Vacancies()
 
         # Indexes. The inner dicts are sets that keep their order.
         self.holders: dict[str, dict[str, int]] = {}  # UUID -> claim -> thousandths
@@ -100,6 +99,11 @@ class State:
         """Offer no agent's node until it reports: the log may be behind what it runs."""
         self.awaited = {node.name for node in self.nodes.values() if node.has_agent}
         self._stale.update(dict.fromkeys(self.nodes))
+
+    def await_report(self, node: str) -> None:
+        if node in self.nodes:
+            self.awaited.add(node)
+            self._stale[node] = None
 
     def reported(self, node: str) -> None:
         self.awaited.discard(node)

@@ -55,7 +55,7 @@ def show_duration(seconds: float) -> str:
 def parse_zone(name: str) -> ZoneInfo:
     try:
         return ZoneInfo("UTC" if name.upper() in ("UTC", "ETC/UTC", "Z") else name)
-    except (ZoneInfoNotFoundError, ValueError, OSError):
+    except (ZoneInfoNotFoundError, ValueError, TypeError, OSError):
         raise Invalid(f"there is no time zone {name}; name one like Europe/Berlin or UTC") from None
 
 

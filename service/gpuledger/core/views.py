@@ -14,7 +14,7 @@ from gpuledger.core.fields import (
     Role,
     from_thousandths,
 )
-from gpuledger.core.records import Break, Gpu, Hold
+from gpuledger.core.records import Break, Gap, Gpu, Hold
 from gpuledger.core.state import State
 
 
@@ -35,6 +35,7 @@ class ClaimView(Struct, frozen=True, gc=False):
     transient: bool
     reserved_at: datetime
     assigned_at: datetime | None
+    enforced_at: datetime | None
     expires_at: datetime | None
     released_at: datetime | None
     release_reason: ReleaseReason | None
@@ -108,6 +109,7 @@ class Assignments(Struct, frozen=True):
     claims: list[ClaimView]
     holds: list[Hold]
     report_needed: bool = False
+    unconfirmed: list[Gap] = []
 
 
 class Fleet(Struct, frozen=True):
@@ -119,6 +121,7 @@ class Fleet(Struct, frozen=True):
     nodes: list[NodeView]
     claims: list[ClaimView]
     breaks: list[Break]
+    unconfirmed: list[Gap] = []
 
 
 class Pulse(Struct, frozen=True):
@@ -147,6 +150,7 @@ def claim_view(claim: records.Claim) -> ClaimView:
         transient=claim.transient,
         reserved_at=claim.reserved_at,
         assigned_at=claim.assigned_at,
+        enforced_at=claim.enforced_at,
         expires_at=claim.expires_at,
         released_at=claim.released_at,
         release_reason=claim.release_reason,

@@ -30,6 +30,8 @@ class Derived:
         """Wait until history holds all that has been decided so far. Returns that position."""
         position = self._writer.head.position
         await self._writer.settled()
+        if self._history_at > await projection.position(self._database):
+            self._history_at = 0  # someone has emptied the tables
         if self._history_at < position:
             self._wanted.set()
             try:

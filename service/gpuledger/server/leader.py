@@ -10,6 +10,7 @@ from gpuledger.core.commands import StartLeading
 from gpuledger.core.records import SYSTEM
 from gpuledger.core.requests import Checkpoint
 from gpuledger.server.derived import Derived
+from gpuledger.server.seats import Seats
 from gpuledger.server.timers import Timers
 from gpuledger.server.writer import Clock, Writer, wall_clock
 from gpuledger.store import log
@@ -30,6 +31,7 @@ class Term:
     writer: Writer
     timers: Timers
     derived: Derived
+    seats: Seats
 
 
 class Leader:
@@ -77,7 +79,13 @@ class Leader:
         if lost:
             logger.error("the log has lost acknowledged events", extra={"had": lost.position})
         writer.submit(StartLeading(SYSTEM, __version__, lost))
-        return Term(self._database, writer, timers, Derived(self._database, writer))
+        return Term(
+            self._database,
+            writer,
+            timers,
+            Derived(self._database, writer),
+            Seats(self._node_timeout),
+        )
 
     async def _serve(self, term: Term) -> None:
         writer = term.writer

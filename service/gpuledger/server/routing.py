@@ -163,14 +163,10 @@ def _parser(name: str, type_: Any) -> Callable[[web.Request, bytes], Any]:
         except msgspec.ValidationError as error:
             raise Invalid(explain(error)) from None
         except (msgspec.DecodeError, UnicodeError) as error:
-            raise _malformed(body, error) from None
+            what = "the body is not JSON, or is not Unicode text (a lone surrogate is not)"
+            raise Malformed(f"{what}: {error}") from None
 
     return parse_body
-
-
-def _malformed(body: bytes, error: Exception) -> Malformed:
-    hint = "; a lone surrogate, such as \\ud800, is not text" if b"\\ud" in body.lower() else ""
-    return Malformed(f"the body is not UTF-8 JSON: {error}{hint}")
 
 
 def _query(request: web.Request) -> dict[str, str]:

@@ -28,7 +28,7 @@ async def differences(
     """Each way in which they differ, in words. Raises BadLog if the log itself is damaged."""
     cursor = await _cursor(database)
     if cursor is None:
-        yield "history_cursor does not match this log or this version"
+        yield "history_cursor is empty, or does not match this log or this version"
     history = _History(database, (cursor or GENESIS).position)
     upto = max(upto, history.upto)
 
@@ -57,7 +57,7 @@ async def differences(
 async def _cursor(database: Database) -> Head | None:
     rows = await database.fetch(select(schema.history_cursor))
     if not rows:
-        return GENESIS
+        return None if (await log.head(database)).position else GENESIS
     position, hash_, version = rows[0]
     head = Head(position, hash_)
     trusted = len(rows) == 1 and version == projection.VERSION and await log.holds(database, head)

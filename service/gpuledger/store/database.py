@@ -12,11 +12,6 @@ from sqlalchemy.ext.asyncio import AsyncConnection, AsyncEngine
 
 from gpuledger.core.chain import Entry, Head
 
-READ_LOG = """
-    SELECT position, hash, body FROM events
-    WHERE position > {} AND position <= {} ORDER BY position LIMIT {}
-"""
-
 
 class StoreError(Exception):
     pass

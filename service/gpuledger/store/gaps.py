@@ -7,7 +7,8 @@ from sqlalchemy import select
 
 from gpuledger.core import chain
 from gpuledger.core import events as ev
-from gpuledger.core.answers import Gap
+from gpuledger.core.fields import MAX_POSITION
+from gpuledger.core.records import Gap
 from gpuledger.store import log
 from gpuledger.store.database import Database
 from gpuledger.store.schema import from_us, notices
@@ -31,10 +32,12 @@ async def by_node(database: Database, nodes: Iterable[str]) -> dict[str, list[Ga
     return {node: silences + lost for node, silences in gaps.items()}
 
 
-async def lost_stretches(database: Database) -> list[Gap]:
+async def lost_stretches(database: Database, as_of: int = MAX_POSITION) -> list[Gap]:
     """From the last event that outlived a break, to the last time that a witness noticed it."""
     query = select(notices.c.position).where(notices.c.type == ev.LogBroken.type)
-    breaks = await log.at(database, [position for (position,) in await database.fetch(query)])
+    breaks = await log.at(
+        database, [position for (position,) in await database.fetch(query) if position <= as_of]
+    )
     ends: dict[datetime, datetime] = {}
     starts: dict[datetime, datetime] = {}
     for event in map(chain.decode, breaks):

@@ -17,8 +17,9 @@ from sqlalchemy import (
 )
 
 from gpuledger.core import events as ev
-from gpuledger.core.answers import Gap, Holding, NoticeView
+from gpuledger.core.answers import Holding, NoticeView
 from gpuledger.core.fields import WHOLE
+from gpuledger.core.records import Gap
 from gpuledger.store import cards, gaps, spans, stories
 from gpuledger.store.database import Database
 from gpuledger.store.schema import claims, from_us, holdings, notices, to_us
@@ -175,6 +176,7 @@ def _holding(story: Story, slot: int, doubts: dict[str, list[Gap]]) -> Holding:
         enforcement=claim.enforcement,
         reserved_at=claim.reserved_at,
         assigned_at=claim.assigned_at,
+        enforced_at=claim.enforced_at,
         released_at=claim.released_at,
         reserved_by=story.reserved_by,
         released_by=story.ended_by,

@@ -8,8 +8,7 @@ from sqlalchemy import select
 from gpuledger.core import chain
 from gpuledger.core.chain import GENESIS, Entry, Head
 from gpuledger.core.errors import BadLog
-from gpuledger.core.fields import MAX_POSITION
-from gpuledger.core.state import EPOCH
+from gpuledger.core.fields import EPOCH, MAX_POSITION
 from gpuledger.store.database import Database
 from gpuledger.store.schema import events
 

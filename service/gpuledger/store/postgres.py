@@ -11,7 +11,7 @@ from sqlalchemy import Table, func, select
 from sqlalchemy.ext.asyncio import AsyncConnection, create_async_engine
 
 from gpuledger.core.chain import GENESIS, Entry, Head
-from gpuledger.store.database import READ_LOG, Appender, Database, Fenced, Misconfigured, NotLeader
+from gpuledger.store.database import Appender, Database, Fenced, Misconfigured, NotLeader
 
 LEADER_LOCK = int.from_bytes(b"gpuledgr")
 TRANSACTION_LOCK = LEADER_LOCK + 1
@@ -37,6 +37,10 @@ _APPEND = """
     INSERT INTO events (position, hash, body)
     SELECT * FROM unnest($1::bigint[], $2::bytea[], $3::text[])
     WHERE $4::bigint = 0 OR EXISTS (SELECT FROM events WHERE position = $4 AND hash = $5)
+"""
+_READ_LOG = """
+    SELECT position, hash, body FROM events
+    WHERE position > $1 AND position <= $2 ORDER BY position LIMIT $3
 """
 _HEAD = "SELECT position, hash FROM events ORDER BY position DESC LIMIT 1"
 
@@ -89,7 +93,7 @@ class Postgres(Database):
         async with self.reading() as connection:
             driver = await self.driver(connection)
             try:
-                rows = await driver.fetch(READ_LOG.format("$1", "$2", "$3"), after, upto, limit)
+                rows = await driver.fetch(_READ_LOG, after, upto, limit)
             finally:
                 if driver.is_closed():  # the pool cannot see what we do behind its back
                     await connection.invalidate()

@@ -47,6 +47,11 @@ async def advance(database: Database, upto: int) -> int:
         return entries[-1].position
 
 
+async def position(database: Database) -> int:
+    rows = await database.fetch(select(history_cursor.c.position))
+    return int(rows[0][0]) if rows else 0
+
+
 async def clear(connection: AsyncConnection, reason: str | None = None) -> None:
     if reason:
         logger.warning("making the history tables again", extra={"reason": reason})

@@ -18,7 +18,7 @@ from sqlalchemy import (
     Text,
 )
 
-from gpuledger.core.state import EPOCH
+from gpuledger.core.fields import EPOCH
 
 metadata = MetaData()
 

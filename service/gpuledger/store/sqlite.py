@@ -2,6 +2,7 @@
 
 import asyncio
 import fcntl
+import os
 import sqlite3
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
@@ -14,7 +15,6 @@ from sqlalchemy.ext.asyncio import AsyncConnection, create_async_engine
 
 from gpuledger.core.chain import GENESIS, Entry, Head
 from gpuledger.store.database import (
-    READ_LOG,
     Appender,
     Database,
     Fenced,
@@ -25,6 +25,11 @@ from gpuledger.store.database import (
 
 BUSY_SECONDS = 5
 
+_READ_LOG = """
+    SELECT position, CAST(hash AS BLOB), CAST(body AS BLOB) FROM events
+    WHERE position > ? AND position <= ? ORDER BY position LIMIT ?
+"""
+
 
 class Sqlite(Database):
     driver_errors = (sqlite3.Error,)
@@ -32,8 +37,8 @@ class Sqlite(Database):
     def __init__(self, path: Path) -> None:
         self.path = path.resolve()
         self.name = str(self.path)
-        # SQLite makes a second writer sleep and poll, so ours take turns here instead.
-        self.turn = asyncio.Lock()
+        self._turn = asyncio.Lock()
+        self._as_we_left_it: os.stat_result | None = None
         url = URL.create("sqlite+aiosqlite", database=self.name)
         super().__init__(create_async_engine(url, connect_args={"timeout": BUSY_SECONDS}))
 
@@ -52,13 +57,14 @@ class Sqlite(Database):
                 fcntl.flock(held, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
                 raise NotLeader(f"another gpuledger leads on {self.name}") from None
-            await self._engine.dispose()  # pooled connections may be to a file since replaced
+            await self._let_go()
             with self.translated():
                 connection = await aiosqlite.connect(
                     self.path, isolation_level=None, timeout=BUSY_SECONDS
                 )
             try:
                 await self._make_durable(connection)
+                self._as_we_left_it = self.path.stat()
                 yield _Appender(self, connection)
             finally:
                 await connection.close()
@@ -66,7 +72,7 @@ class Sqlite(Database):
     @asynccontextmanager
     async def transaction(self) -> AsyncIterator[AsyncConnection]:
         with self.translated():
-            async with self.turn, self._engine.begin() as connection:
+            async with self.turn(), self._engine.begin() as connection:
                 await connection.exec_driver_sql("BEGIN IMMEDIATE")
                 yield connection
 
@@ -81,8 +87,33 @@ class Sqlite(Database):
     async def entries(self, after: int, upto: int, limit: int) -> list[Entry]:
         async with self.reading() as connection:
             driver = await self.driver(connection)
-            rows = await driver.execute_fetchall(READ_LOG.format(*"???"), (after, upto, limit))
-        return list(map(Entry._make, rows))
+            rows = await driver.execute_fetchall(_READ_LOG, (after, upto, limit))
+        # SQLite stores anything anywhere. What is not our text must fail as a bad hash.
+        return [Entry(at, hash_, body.decode(errors="replace")) for at, hash_, body in rows]
+
+    @asynccontextmanager
+    async def turn(self) -> AsyncIterator[None]:
+        """Our writers take turns here, where SQLite would make them sleep and poll.
+
+        It also catches a backup copied or moved over the file, which SQLite does not notice.
+        """
+        async with self._turn:
+            before, now = self._as_we_left_it, self.path.stat()
+            if before and (before.st_ino, before.st_mtime_ns) != (now.st_ino, now.st_mtime_ns):
+                raise Unavailable(f"{self.name} was replaced or overwritten")
+            try:
+                yield
+            finally:
+                if (after := self.path.stat()).st_ino == now.st_ino:
+                    self._as_we_left_it = after
+
+    async def _let_go(self) -> None:
+        """Drop all that remains of a file that has been replaced."""
+        await self._engine.dispose()
+        if self._as_we_left_it and self._as_we_left_it.st_ino != self.path.stat().st_ino:
+            for suffix in ("-wal", "-shm"):  # or the old file's pages are laid over the new one
+                Path(self.name + suffix).unlink(missing_ok=True)
+        self._as_we_left_it = None
 
     async def _make_durable(self, connection: aiosqlite.Connection) -> None:
         with self.translated():
@@ -98,14 +129,13 @@ class _Appender:
     def __init__(self, database: Sqlite, connection: aiosqlite.Connection) -> None:
         self._database = database
         self._connection = connection
-        self._inode = database.path.stat().st_ino
 
     async def append(self, after: Head, entries: Sequence[Entry]) -> None:
         with self._database.translated():
-            async with self._database.turn:
+            async with self._database.turn():
                 await self._connection.execute("BEGIN IMMEDIATE")
                 try:
-                    await self.confirm(after)
+                    await self._check_head(after)
                     await self._connection.executemany(
                         "INSERT INTO events (position, hash, body) VALUES (?, ?, ?)", entries
                     )
@@ -116,11 +146,17 @@ class _Appender:
 
     async def confirm(self, head: Head) -> None:
         with self._database.translated():
-            if self._database.path.stat().st_ino != self._inode:
-                # Our connection would go on writing to a file that nobody can open.
-                raise Unavailable(f"{self._database.name} was replaced")
-            rows = await self._connection.execute_fetchall(
-                "SELECT position, hash FROM events ORDER BY position DESC LIMIT 1"
-            )
+            async with self._database.turn():
+                await self._check_head(head)
+                # At rest, the one file is then the whole ledger. Readers are not waited for.
+                await self._connection.executescript(
+                    "PRAGMA busy_timeout=0; PRAGMA wal_checkpoint(TRUNCATE);"
+                    f"PRAGMA busy_timeout={BUSY_SECONDS * 1000}"
+                )
+
+    async def _check_head(self, head: Head) -> None:
+        rows = await self._connection.execute_fetchall(
+            "SELECT position, hash FROM events ORDER BY position DESC LIMIT 1"
+        )
         if tuple(next(iter(rows), GENESIS)) != head:
             raise Fenced(head)

@@ -13,6 +13,7 @@ from gpuledger.agent.processes import Process
 from gpuledger.core.fields import Enforcement
 
 _OF_A_CLAIM = re.compile(rb"/claim-([0-9a-f]{16})(?:/|$)", re.MULTILINE)
+_LABEL = "trusted.gpuledger"  # an extended attribute that only root can read or write
 
 
 class Cgroup(Struct, frozen=True):
@@ -65,6 +66,18 @@ class Cgroup(Struct, frozen=True):
                 if process.pid in _pids(directory):
                     _write(directory.parent / "cgroup.procs", str(process.pid))
             raise ProcessLookupError(f"process {process.pid} is gone")
+
+    def label(self, content: bytes) -> None:
+        for directory in self.directories:
+            with suppress(OSError):  # it is not made yet, or already removed
+                os.setxattr(directory, _LABEL, content)
+
+    def labels_below(self) -> list[bytes]:
+        labels = []
+        for child in (c for directory in self.directories for c in directory.glob("claim-*")):
+            with suppress(OSError):
+                labels.append(os.getxattr(child, _LABEL))
+        return labels
 
     def members(self) -> list[Process]:
         candidates = list(filter(None, map(Process.find, self._pids())))

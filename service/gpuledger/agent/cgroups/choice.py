@@ -2,7 +2,6 @@
 
 import errno
 import os
-import secrets
 import subprocess
 import sys
 from contextlib import suppress
@@ -62,6 +61,10 @@ def mounts() -> tuple[str | None, str | None]:
 def tidy(root: Cgroup) -> None:
     """Remove our root if no task is left in it."""
     for directory in root.directories:
+        for probe in directory.glob("probe-*"):  # of agents that were killed as they started
+            if not Path("/proc", probe.name.removeprefix("probe-")).exists():
+                with suppress(OSError):
+                    probe.rmdir()
         with suppress(OSError):
             directory.rmdir()
 
@@ -73,7 +76,7 @@ def _why_not(root: Cgroup, inventory: Inventory) -> str | None:
     if not all(gpu.device for gpu in gpus):
         return "the simulated GPUs' device nodes could not be made"
     devices = [gpu.device for gpu in gpus if gpu.device]
-    probe = root.child(f"probe-{secrets.token_hex(4)}")
+    probe = root.child(f"probe-{os.getpid()}")
     try:
         probe.create(rules_for(inventory, ()))
         results = _open_inside(probe, devices)

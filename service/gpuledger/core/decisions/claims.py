@@ -61,9 +61,10 @@ def release(state: State, command: cmd.Release, now: datetime) -> list[Fact]:
     facts: list[Fact] = []
     if claim.supervisor:
         # The hold comes first, so that at no position do these GPUs look free.
-        uuids = tuple(gpu.uuid for gpu in claim.gpus)
         reason = f"released by force ({request.reason})"
-        facts.append(ev.HoldPlaced(claim.node, claim.id, uuids, claim.supervisor, reason))
+        facts.append(
+            ev.HoldPlaced(claim.node, claim.id, claim.uuids, claim.supervisor, reason, forced=True)
+        )
     return [*facts, ev.ClaimReleased(claim.id, "forced", request.reason)]
 
 
@@ -85,7 +86,11 @@ def expire(state: State, command: cmd.Expire, now: datetime) -> list[Fact]:
     due = [
         claim
         for claim in state.claims.values()
-        if claim.expires_at and claim.expires_at <= now and claim.state != "releasing"
+        if claim.expires_at
+        and claim.expires_at <= now
+        and claim.state != "releasing"
+        # Until its agent reports, a claim's end may be a stale one from a restored backup.
+        and claim.node not in state.awaited
     ]
     return [fact for claim in due[:EXPIRIES_PER_DECISION] for fact in _end(claim, "expired")]
 

@@ -12,15 +12,20 @@ from gpuledger.core.decisions import claims, nodes
 from gpuledger.core.decisions.access import require_node
 from gpuledger.core.errors import Conflict, Forbidden
 from gpuledger.core.events import Fact
-from gpuledger.core.fields import MAX_DURATION_SECONDS, WHOLE, thousandths
+from gpuledger.core.fields import EPOCH, MAX_DURATION_SECONDS, WHOLE, thousandths
 from gpuledger.core.records import Claim, Gpu
 from gpuledger.core.requests import Checkpoint, ReleaseRequest, RunningClaim
-from gpuledger.core.state import EPOCH, State
+from gpuledger.core.state import State
 
 
 def start_leading(state: State, command: cmd.StartLeading, now: datetime) -> list[Fact]:
     started = ev.LeaderStarted(command.version)
     return [started, *(_broken(state, "the service", command.lost, now) if command.lost else [])]
+
+
+def note_break(state: State, command: cmd.NoteBreak, now: datetime) -> list[Fact]:
+    require_node(command.caller, command.node)
+    return _broken(state, command.node, command.seen, now)
 
 
 def mark_clock(state: State, command: cmd.MarkClock, now: datetime) -> list[Fact]:
@@ -48,19 +53,19 @@ def take_report(state: State, command: cmd.TakeReport, now: datetime) -> list[Fa
             continue
         elif running.id not in command.finished:
             lost.append(running)
+        elif (over := command.finished[running.id]).node != name:
+            raise Forbidden(f"claim {over.id} was on node {over.node}")
         elif not running.ended_at:
             reason = "its agent reports it running after its release"
-            facts.append(ev.HoldPlaced(name, running.id, running.gpus, supervisor, reason))
+            forced = over.release_reason == "forced"
+            facts.append(ev.HoldPlaced(name, over.id, over.uuids, supervisor, reason, forced))
     return facts + _recover(state, command, lost, supervisor, now)
 
 
 def _about_the_node(state: State, command: cmd.TakeReport, now: datetime) -> list[Fact]:
     name, report = command.node, command.report
     node = state.nodes.get(name)
-    facts: list[Fact] = []
-    if report.seen and not command.seen_is_in_log:
-        facts += _broken(state, name, report.seen, now)
-    facts += nodes.inventory_changes(state, name, report.inventory)
+    facts = nodes.inventory_changes(state, name, report.inventory)
     if node is None or node.enforcement != report.enforcement:
         facts.append(ev.NodeConnected(name, report.enforcement))
     if node and node.silent_since:
@@ -92,19 +97,23 @@ def _recover(
     inventory = {gpu.uuid: gpu for gpu in nodes.gpus_of(command.report.inventory)}
     reported = {running.id for running in command.report.claims}
     holders = {uuid: dict(state.holders.get(uuid, {})) for one in lost for uuid in one.gpus}
+    vacancies = state.vacancies.copy() if lost else state.vacancies
     facts: list[Fact] = []
     for running in sorted(lost, key=lambda one: one.reserved_at):
-        began = claims.clamp(running.reserved_at, EPOCH, now)
         share = thousandths(running.share)
         for uuid in running.gpus:
+            if uuid not in inventory and state.live_twins(uuid, command.node):
+                raise Conflict(f"claim {running.id} names {uuid}, which is in another node")
             while sum(holders[uuid].values()) + share > WHOLE:
                 stale = _replaced(state, command.node, supervisor, holders[uuid].keys() - reported)
                 if stale is None:
                     raise Conflict(f"claim {running.id} runs on {uuid}, which another claim holds")
-                ending = ReleaseRequest(cause="lost", occurred_at=began)
-                facts.append(claims.emptied(stale, ending, now))
+                ending = ReleaseRequest(cause="lost", occurred_at=running.reserved_at)
+                facts.append(released := claims.emptied(stale, ending, now))
+                vacancies.note(stale.uuids, stale.share_milli, released.occurred_at or now)
                 for shares in holders.values():
                     shares.pop(stale.id, None)
+        began = claims.clamp(running.reserved_at, vacancies.earliest(running.gpus, share), now)
         gpus = tuple(inventory.get(uuid, Gpu(uuid, -1)) for uuid in running.gpus)
         assigned = _assigned(running, supervisor, began, now)
         facts += [_reserved(running, command.node, gpus, began, now), assigned]
@@ -113,6 +122,7 @@ def _recover(
             facts.append(
                 ev.ClaimReleased(running.id, "exited", None, running.exit_status, occurred_at=ended)
             )
+            vacancies.note(running.gpus, share, ended)
         else:
             for uuid in running.gpus:
                 holders[uuid][running.id] = share
@@ -120,12 +130,13 @@ def _recover(
 
 
 def _replaced(state: State, node: str, supervisor: str, candidates: set[str]) -> Claim | None:
-    """One of these claims that this agent can vouch is not running."""
-    for claim_id in sorted(candidates):
-        claim = state.claims[claim_id]
-        if claim.node == node and claim.supervisor in (None, supervisor):
-            return claim
-    return None
+    """Which of these claims must have ended: one that this agent would know of, a lease last."""
+    here = [
+        claim
+        for claim in map(state.claims.__getitem__, sorted(candidates))
+        if claim.node == node and claim.supervisor in (None, supervisor)
+    ]
+    return min(here, key=lambda c: (not c.supervisor, c.state != "reserved"), default=None)
 
 
 def _reserved(

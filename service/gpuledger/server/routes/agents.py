@@ -5,6 +5,7 @@ from gpuledger.core import views
 from gpuledger.core.chain import Head
 from gpuledger.core.decisions.access import require_node
 from gpuledger.core.fields import NodeName
+from gpuledger.core.records import Claim
 from gpuledger.core.requests import Report
 from gpuledger.core.views import Pulse
 from gpuledger.server.routing import Call, Routes
@@ -30,20 +31,31 @@ async def report(call: Call, name: NodeName, body: Report) -> Pulse:
     After the service restarts, an agent's node takes no claims until this arrives.
     """
     require_node(call.caller, name)
-    term = call.term
-    seen = body.seen and Head(body.seen.position, bytes.fromhex(body.seen.hash))
-    seen_is_in_log = not seen or await log.holds(term.database, seen)
-
-    # A claim that is not live has either finished or been lost with part of the log. One that
-    # is live now may finish while we ask history, so it counts as finished too.
-    known = {claim.id for claim in body.claims if claim.id in call.state.claims}
-    if unknown := [claim.id for claim in body.claims if claim.id not in known]:
-        await term.derived.history_ready()
-        known |= set(await stories.of_claims(term.database, unknown))
-
-    call.submit(cmd.TakeReport(call.caller, name, body, frozenset(known), seen_is_in_log))
-    call.state.reported(name)
+    seats = call.term.seats
+    seats.take(name, body.supervisor, call.request.transport)
+    async with seats.turn(name):
+        if seen := body.seen:
+            head = Head(seen.position, bytes.fromhex(seen.hash))
+            if not await log.holds(call.term.database, head):
+                call.submit(cmd.NoteBreak(call.caller, name, seen))  # even if the rest is refused
+        finished = await _finished(call, [claim.id for claim in body.claims])
+        call.state.await_report(name)  # a report that is refused leaves the node closed
+        call.submit(cmd.TakeReport(call.caller, name, body, finished))
+        call.state.reported(name)
     return _pulse(call, name)
+
+
+async def _finished(call: Call, ids: list[str]) -> dict[str, Claim]:
+    """A claim that is not live has either finished, or been lost with part of the log."""
+    found: dict[str, Claim] = {}
+    asked: set[str] = set()
+    # More may finish while we ask.
+    while unknown := [id_ for id_ in ids if id_ not in call.state.claims and id_ not in asked]:
+        await call.term.derived.history_ready()
+        told = await stories.of_claims(call.term.database, unknown)
+        found |= {id_: story.claim for id_, story in told.items()}
+        asked.update(unknown)
+    return found
 
 
 def _pulse(call: Call, node: str) -> Pulse:

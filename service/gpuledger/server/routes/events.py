@@ -9,7 +9,8 @@ import msgspec
 from gpuledger.core import chain, export
 from gpuledger.core.answers import EventPage, EventView
 from gpuledger.core.chain import Entry
-from gpuledger.core.fields import Position
+from gpuledger.core.errors import Conflict
+from gpuledger.core.fields import Name, Position
 from gpuledger.core.requests import Checkpoint
 from gpuledger.server import changes
 from gpuledger.server.routes import moments
@@ -33,18 +34,20 @@ class ExportQuery(Query, frozen=True):
     upto: Position | None = None
 
 
-@routes("GET", "/v1/events", headers={"Last-Event-ID": Position}, streams=EVENT_STREAM)
+@routes("GET", "/v1/events", headers={"Last-Event-ID": Name}, streams=EVENT_STREAM)
 async def list_events(call: Call, query: EventsQuery) -> EventPage | None:
     """Events after a position. Auditors and admins only.
 
     With `wait`, an empty page waits for an event. With `Accept: text/event-stream`, they come
-    as server-sent events without end, and `Last-Event-ID` takes the place of `after`.
+    as server-sent events without end, and `Last-Event-ID` takes the place of `after`. Given as
+    POSITION:HASH, it is refused with 409 unless the log still holds that event.
     """
     call.require_auditor("read raw events")
     if EVENT_STREAM in call.request.headers.get("Accept", ""):
         resume = call.request.headers.get("Last-Event-ID")
-        after = checked(resume, Position, "Last-Event-ID") if resume else query.after
-        await _stream(call, moments.position(call, after))
+        await _stream(
+            call, await _resumed(call, resume) if resume else moments.position(call, query.after)
+        )
         return None
     if query.after >= call.state.position:
         await call.wait(changes.LOG, query.wait)
@@ -73,6 +76,15 @@ async def export_log(call: Call, query: ExportQuery) -> None:
     async for entries in log.pages(call.term.database, 0, upto):
         call.check_token()
         await stream.write(export.write(entries))
+
+
+async def _resumed(call: Call, last_id: str) -> int:
+    if ":" not in last_id:
+        return moments.position(call, checked(last_id, Position, "Last-Event-ID"))
+    seen = export.parse_checkpoint(last_id)
+    if not await log.holds(call.term.database, seen):
+        raise Conflict(f"the log no longer holds {last_id}: it was restored or rewritten")
+    return seen.position
 
 
 async def _stream(call: Call, after: int) -> None:

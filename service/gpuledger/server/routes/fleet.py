@@ -3,9 +3,11 @@
 from itertools import islice
 
 import msgspec
+from msgspec.structs import replace
 
 from gpuledger.core import commands as cmd
 from gpuledger.core import views
+from gpuledger.core.decisions.access import require_node
 from gpuledger.core.errors import Invalid, NotFound
 from gpuledger.core.fields import GpuState, Name, NodeName, Note, Position
 from gpuledger.core.protocol import MAX_PAGE
@@ -37,6 +39,7 @@ class StatusQuery(Query, frozen=True):
 class AssignmentsQuery(StatusQuery, frozen=True):
     after: Position | None = None
     wait: Wait = 0
+    supervisor: Name | None = None
 
 
 class NodePage(msgspec.Struct):
@@ -101,14 +104,18 @@ async def get_assignments(call: Call, query: AssignmentsQuery) -> Assignments:
     """The claims that hold GPUs now, or `at` a time or position.
 
     With `after`, a position from an earlier answer, wait up to `wait` seconds for a change.
+    An agent gives its `supervisor`, so that no second agent is let in while it is connected.
     """
+    if query.supervisor and query.node:
+        require_node(call.caller, query.node)
+        call.term.seats.take(query.node, query.supervisor, call.request.transport)
     if query.after is not None and query.at is None:
         topic = changes.of_node(query.node)
         # A caller who is ahead of the log has seen another one, and should hear so at once.
         if call.term.writer.changes.changed_at(topic) <= query.after <= call.state.position:
             await call.wait(topic, query.wait)
     then = await moments.state_at(call, query.at, query.tz)
-    return views.assignments(then.state, then.hash, query.node)
+    return replace(views.assignments(then.state, then.hash, query.node), unconfirmed=then.doubts)
 
 
 @routes("GET", "/v1/status")
@@ -117,4 +124,4 @@ async def get_status(call: Call, query: StatusQuery) -> Fleet:
     then = await moments.state_at(call, query.at, query.tz)
     if query.node and query.node not in then.state.nodes:
         raise NotFound(f"there {'was' if query.at else 'is'} no node {query.node}")
-    return views.fleet(then.state, then.hash, then.at, query.node)
+    return replace(views.fleet(then.state, then.hash, then.at, query.node), unconfirmed=then.doubts)

@@ -3,6 +3,8 @@
 import re
 from datetime import datetime, timedelta
 
+from msgspec.structs import replace
+
 from gpuledger.core import commands as cmd
 from gpuledger.core.answers import HistoryPage, Usage, UsageRow, Who
 from gpuledger.core.errors import Invalid
@@ -12,7 +14,7 @@ from gpuledger.core.records import SYSTEM
 from gpuledger.core.times import parse_zone
 from gpuledger.server.routes import moments
 from gpuledger.server.routing import Call, Limit, Query, Routes
-from gpuledger.store import cards, history, log, usage, who
+from gpuledger.store import cards, gaps, history, log, usage, who
 
 FRESH_ENOUGH = timedelta(milliseconds=250)
 
@@ -108,16 +110,16 @@ async def get_usage(call: Call, query: UsageQuery) -> Usage:
             more = call.link(**_pinned(asked_start, asked_end), as_of=as_of, after=place)
             break
         skip = 0
-    return Usage(
-        as_of, asked_start or min(first, end), asked_end or end, query.tz, keys, rows, more
-    )
+    shown = asked_start or min(first, end), asked_end or max(end, asked_start or end)
+    doubts = gaps.during(await gaps.lost_stretches(database, as_of), *shown)
+    return Usage(as_of, *shown, query.tz, keys, doubts, rows, more)
 
 
 def _mark_clock(call: Call, end: datetime | None) -> None:
     """A position stands for the time of its event, so "up to now" needs an event from now."""
     last = call.state.time
     if (end is None or end > last) and call.term.writer.now() - last > FRESH_ENOUGH:
-        call.submit(cmd.MarkClock(SYSTEM))
+        call.submit(cmd.MarkClock(replace(SYSTEM, via=call.caller.name)))
 
 
 def _pinned(start: datetime | None, end: datetime | None) -> dict[str, str]:

@@ -4,10 +4,11 @@ from datetime import datetime
 from typing import NamedTuple
 
 from gpuledger.core.errors import Invalid
+from gpuledger.core.records import Gap
 from gpuledger.core.state import State
 from gpuledger.core.times import parse_time, parse_zone
 from gpuledger.server.routing import Call
-from gpuledger.store import replay
+from gpuledger.store import gaps, replay
 
 CLOCK_SKEW_SECONDS = 60  # a caller's "now" may be a little ahead of ours
 
@@ -16,6 +17,7 @@ class Then(NamedTuple):
     state: State
     hash: bytes
     at: datetime
+    doubts: list[Gap]
 
 
 def time(call: Call, text: str | None, tz: str) -> datetime | None:
@@ -49,12 +51,13 @@ async def state_at(call: Call, at: str | None, tz: str) -> Then:
     """`at` is a time, or a whole number for a position of the log. Without it: now."""
     term = call.term
     if at is None:
-        return Then(call.state, term.writer.head.hash, term.writer.now())
+        return Then(call.state, term.writer.head.hash, term.writer.now(), [])
     if at.isascii() and at.isdigit():
         upto = position(call, int(at))
         await term.writer.settled()
         fold = await replay.replay(term.database, upto)
-        return Then(fold.state, fold.head.hash, fold.state.time)
+        return Then(fold.state, fold.head.hash, fold.state.time, [])
     moment = past(call, at, tz)
     fold = await replay.replay_to_time(term.database, moment, await term.derived.history_ready())
-    return Then(fold.state, fold.head.hash, moment)
+    doubts = gaps.during(await gaps.lost_stretches(term.database), moment, moment)
+    return Then(fold.state, fold.head.hash, moment, doubts)

@@ -1,0 +1,27 @@
+"""When each GPU was last given back, so that no late record is dated into an earlier holding."""
+
+from collections.abc import Iterable
+from datetime import datetime
+
+from msgspec import Struct
+
+from gpuledger.core.fields import EPOCH, WHOLE
+
+
+class Vacancies(Struct):
+    by_anyone: dict[str, datetime] = {}
+    by_sole_holder: dict[str, datetime] = {}
+
+    def note(self, uuids: Iterable[str], share_milli: int, time: datetime) -> None:
+        for uuid in uuids:
+            self.by_anyone[uuid] = max(time, self.by_anyone.get(uuid, time))
+            if share_milli == WHOLE:
+                self.by_sole_holder[uuid] = max(time, self.by_sole_holder.get(uuid, time))
+
+    def earliest(self, uuids: Iterable[str], share_milli: int) -> datetime:
+        """The earliest that a new holding of these GPUs can have begun. Shares may overlap."""
+        times = self.by_anyone if share_milli == WHOLE else self.by_sole_holder
+        return max((times.get(uuid, EPOCH) for uuid in uuids), default=EPOCH)
+
+    def copy(self) -> "Vacancies":
+        return Vacancies(dict(self.by_anyone), dict(self.by_sole_holder))
