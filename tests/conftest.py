@@ -1,0 +1,92 @@
+"""Fixtures on real parts, and the `needs` marker, which says what a test cannot do without."""
+
+import os
+import shutil
+import subprocess
+from functools import cache
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+from gpuledger.agent.cgroups import choice
+from harness import alibaba, postgres
+from tests.support.api import Api
+from tests.support.machine import Machine
+
+EXCUSED_IN_CI = {"gpu", "shared"}
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+if (tools := Path(__file__).parents[1] / ".tools" / "docker").is_dir():
+    os.environ["DOCKER_CONFIG"] = str(tools)
+
+
+def _output(*command):
+    if not shutil.which(command[0]):
+        return ""
+    return subprocess.run(command, capture_output=True, text=True).stdout
+
+
+@cache
+def _why_absent(thing):
+    present, reason = {
+        "root": (lambda: os.geteuid() == 0, "it needs root"),
+        "v1": (lambda: choice.mounts()[0], "cgroup v1's devices controller is not mounted"),
+        "v2": (lambda: choice.mounts()[1], "cgroup v2 is not mounted"),
+        "gpu": (lambda: "GPU-" in _output("nvidia-smi", "-L"), "there is no NVIDIA GPU"),
+        "shared": (alibaba.DATA.is_dir, "the public data is absent; see docs/development.md"),
+        "postgres": (postgres.programs, "Postgres is not installed; `make test` installs it"),
+        "compose": (lambda: _output("docker", "compose", "version"), "docker compose is absent"),
+    }.get(thing, (lambda: shutil.which(thing), f"{thing} is absent; see scripts/install-tools"))
+    return None if present() else reason
+
+
+def require(*things):
+    for thing in things:
+        if reason := _why_absent(thing):
+            if os.environ.get("CI") and thing not in EXCUSED_IN_CI:
+                pytest.fail(reason)
+            pytest.skip(reason)
+
+
+def pytest_runtest_setup(item):
+    for marker in item.iter_markers("needs"):
+        require(*marker.args)
+
+
+@pytest.fixture(scope="session")
+def cluster():
+    require("postgres")
+    with postgres.running_cluster() as running:
+        yield running
+
+
+@pytest.fixture(params=["sqlite", "postgres"])
+def new_database(request, tmp_path_factory):
+    """Makes empty databases. A test that uses it runs on both kinds."""
+    if request.param == "postgres":
+        return request.getfixturevalue("cluster").create_database
+    return lambda: f"sqlite:///{tmp_path_factory.mktemp('sqlite')}/ledger.db"
+
+
+@pytest.fixture
+async def api(new_database):
+    """The service in this process, on each database, with a clock that the test moves."""
+    async with Api(new_database()) as running:
+        yield running
+
+
+@pytest.fixture
+async def quick_api(tmp_path):
+    """The same on SQLite alone, for what does not depend on the database."""
+    async with Api(f"sqlite:///{tmp_path}/ledger.db") as running:
+        yield running
+
+
+@pytest.fixture
+def machine():
+    """A place to run real gpuledger processes, which are all gone after the test."""
+    with Machine() as fresh:
+        yield fresh

@@ -1,0 +1,81 @@
+from datetime import timedelta
+
+import pytest
+
+from gpuledger.core import commands as cmd
+from gpuledger.core import errors
+from gpuledger.core import events as ev
+from gpuledger.core.errors import BadLog
+from tests.support.ledger import ALICE, T0, Ledger, agent_of, cards, running
+
+LOST = "f" * 16
+HOUR = timedelta(hours=1)
+
+
+@pytest.fixture
+def ledger():
+    ledger = Ledger()
+    ledger.node("n1", cards("GPU-a"))
+    ledger.report("n1")
+    return ledger
+
+
+def test_a_claim_that_the_log_lost_is_recorded_again_with_its_true_time(ledger):
+    ledger.wait(hours=3)
+    ledger.report("n1", [running(LOST, ["GPU-a"], T0 + HOUR)])
+    claim = ledger.state.claims[LOST]
+    assert (claim.owner, claim.state, claim.reserved_at) == ("bob", "assigned", T0 + HOUR)
+    assert ledger.report("n1", [running(LOST, ["GPU-a"], T0 + HOUR)]) == []
+
+
+def test_a_stale_holder_ends_when_its_successor_began(ledger):
+    stale = ledger.enforce(ledger.reserve(gpus=1))
+    ledger.wait(hours=3)
+    released = ledger.report("n1", [running(LOST, ["GPU-a"], T0 + HOUR)])[0]
+    assert (released.claim, released.reason, released.occurred_at) == (stale.id, "lost", T0 + HOUR)
+
+
+def test_a_lease_outlasts_a_stale_claim_that_the_agent_would_know_of(ledger):
+    lease = ledger.reserve(share=0.5, duration=9999)
+    ledger.do(cmd.Assign(ALICE, lease.id))
+    ledger.enforce(ledger.reserve(share=0.5))
+    ledger.report("n1", [running(LOST, ["GPU-a"], T0, share=0.5)])
+    assert set(ledger.state.claims) == {lease.id, LOST}
+
+
+def test_a_recovered_claim_is_never_dated_into_an_earlier_holding(ledger):
+    earlier = ledger.enforce(ledger.reserve(gpus=1))
+    ledger.wait(hours=2)
+    ledger.release(earlier, agent_of("n1"))
+    ledger.wait(hours=1)
+    backdated = ev.ClaimReserved(LOST, "t", "bob", "n1", earlier.gpus, None, occurred_at=T0 + HOUR)
+    with pytest.raises(BadLog, match="two holders"):
+        ledger.write(backdated)
+    ledger.report("n1", [running(LOST, ["GPU-a"], T0 + HOUR)])
+    assert ledger.state.claims[LOST].reserved_at == T0 + 2 * HOUR
+
+
+def test_a_lost_extension_is_restored_before_the_stale_end_can_kill(ledger):
+    claim = ledger.enforce(ledger.reserve(gpus=1, duration=60))
+    ledger.report("n1", [running(claim.id, ["GPU-a"], T0, expires_at=T0 + HOUR)])
+    assert ledger.wait(minutes=59) == []
+
+
+def test_a_released_claim_that_still_runs_withholds_its_gpus_and_is_not_killed(ledger):
+    claim = ledger.reserve(gpus=1)
+    ledger.release(claim)
+    (hold,) = ledger.report("n1", [running(claim.id, ["GPU-elsewhere"], T0)], finished=[claim])
+    assert (hold.gpus, hold.forced) == (("GPU-a",), False)
+    assert ledger.states("n1") == ["withheld"]
+
+
+def test_an_agent_cannot_report_on_another_nodes_gpus(ledger):
+    ledger.node("n2", cards("GPU-b"))
+    with pytest.raises(errors.Conflict, match="another node"):
+        ledger.report("n1", [running(LOST, ["GPU-b"], T0)])
+    claim = ledger.reserve(node="n2", gpus=1)
+    with pytest.raises(errors.Forbidden):
+        ledger.report("n1", [running(claim.id, ["GPU-b"], T0)])
+    ledger.release(claim)
+    with pytest.raises(errors.Forbidden):
+        ledger.report("n1", [running(claim.id, ["GPU-b"], T0)], finished=[claim])

@@ -1,0 +1,188 @@
+"""Who, history, usage and the fleet as it was."""
+
+from datetime import UTC, datetime, timedelta
+
+import pytest
+
+from gpuledger.core import commands as cmd
+from gpuledger.core.records import SYSTEM
+from gpuledger.store import schema
+from tests.support.databases import sql
+from tests.support.ledger import T0, cards
+
+ENFORCED = {"enforcement": "cgroup-v2"}
+
+
+def hour(number):
+    return (T0 + timedelta(hours=number)).isoformat()
+
+
+async def owners(api, gpu, at):
+    return [holder["owner"] for holder in (await api.get("/v1/who", gpu=gpu, at=at))["holders"]]
+
+
+async def hours(api, **query):
+    rows = await api.every("/v1/usage", "rows", **query)
+    return [tuple(row.values()) for row in rows]
+
+
+async def test_who_gives_the_holder_the_enforcement_then_and_who_acted_and_why(api):
+    await api.node(gpus=1)
+    claim = await api.claim(owner="alice", duration=86400)
+    await api.act(claim, "assign")
+    api.tick(hours=1)
+    await api.act(claim, "assign", ENFORCED, as_agent=True)
+    api.tick(hours=1)
+    await api.act(claim, "release", {"force": True, "reason": "mining"})
+    api.tick(hours=1)
+
+    for at, enforcement in ((0.5, "none"), (1.5, "cgroup-v2")):
+        (holder,) = (await api.get("/v1/who", gpu="n1:0", at=hour(at)))["holders"]
+        assert (holder["owner"], holder["enforcement"]) == ("alice", enforcement)
+    assert (holder["steps"][-1]["actor"], holder["steps"][-1]["detail"]) == (
+        "admin",
+        "forced: mining",
+    )
+    after = await api.get("/v1/who", gpu="n1:0", at=hour(2))
+    assert after["holders"] == []
+    assert "mining" in after["hold"]
+    (holding,) = (await api.get("/v1/history"))["holdings"]
+    assert (holding["assigned_at"][11:13], holding["enforced_at"][11:13]) == ("12", "13")
+
+
+async def test_a_gpu_is_named_by_uuid_prefix_or_its_index_at_the_time(api):
+    await api.node(gpus=cards("GPU-aa11", "GPU-ab22"))
+    await api.claim(gpu_ids=["GPU-aa11"], owner="alice")
+    await api.claim(gpu_ids=["GPU-ab22"], owner="bob")
+    api.tick(hours=1)
+    await api.node(gpus=cards("GPU-ab22", "GPU-aa11"))
+    assert await owners(api, "n1:0", hour(0.5)) == ["alice"]
+    assert await owners(api, "n1:0", hour(1)) == ["bob"]
+    for name in ("GPU-aa11", "gpu-AA", "aa1"):
+        assert await owners(api, name, "now") == ["alice"]
+    for name, status in (("GPU-a", 422), ("GPU-z", 404), ("n1:7", 404), ("%25", 404)):
+        assert (await api.call("GET", f"/v1/who?gpu={name}")).status == status
+
+
+async def test_a_silent_period_is_unconfirmed(api):
+    await api.report()
+    await api.claim()
+    api.tick(hours=2)
+    api.leader.term().writer.submit(cmd.MarkSilent(SYSTEM, {"n1": T0 + timedelta(hours=1)}))
+    api.tick(hours=1)
+    await api.ok("POST", "/v1/nodes/n1/heartbeat")
+    for at, silent in ((0.5, False), (1.5, True), (2.5, True), (3, False)):
+        assert bool((await api.get("/v1/who", gpu="n1:0", at=hour(at)))["unconfirmed"]) == silent
+        assert (await api.get("/v1/status", at=hour(at)))["nodes"][0]["silent"] == silent
+    assert len((await api.get("/v1/history"))["holdings"][0]["unconfirmed"]) == 1
+
+
+async def test_a_stretch_that_the_log_lost_is_unconfirmed_in_every_answer(api):
+    await api.report()
+    seen = {"position": 99, "hash": "a" * 64, "time": hour(1)}
+    api.tick(hours=2)
+    await api.report(seen=seen)
+    api.tick(hours=1)
+    for path, query in (("/v1/who", {"gpu": "n1:0"}), ("/v1/status", {}), ("/v1/assignments", {})):
+        assert (await api.get(path, at=hour(0.5), **query))["unconfirmed"]
+        assert not (await api.get(path, at=hour(2.5), **query))["unconfirmed"]
+    assert (await api.get("/v1/usage", from_=hour(0), to=hour(1)))["unconfirmed"]
+
+
+async def test_a_late_release_counts_from_when_it_happened_and_an_old_report_repeats(api):
+    await api.node()
+    claim = await api.claim(owner="alice")
+    await api.act(claim, "assign", ENFORCED, as_agent=True)
+    api.tick(hours=5)
+    report = await api.get("/v1/usage")
+    assert report["rows"][0]["gpu_hours"] == 5
+    api.tick(hours=1)
+    await api.act(claim, "release", {"occurred_at": hour(2)}, as_agent=True)
+
+    assert await hours(api) == [("alice", 2, 2)]
+    assert await api.get("/v1/usage", as_of=report["position"]) == report
+    assert await owners(api, "n1:0", hour(3)) == []
+    assert (await api.get("/v1/assignments", at=hour(3)))["claims"] == []
+    assert len((await api.get("/v1/assignments", at=report["position"]))["claims"]) == 1
+
+
+async def test_usage_is_clipped_weighted_and_counts_open_claims_up_to_now(api):
+    await api.node()
+    whole = await api.claim(gpus=2, owner="alice", project="p")
+    await api.claim(share=0.25, owner="bob")
+    api.tick(hours=1)
+    await api.act(whole, "assign")
+    api.tick(hours=2)
+    await api.act(whole, "release")
+    api.tick(hours=5)
+    assert await hours(api) == [("alice", 6, 4), ("bob", 2, 0)]
+    assert await hours(api, from_=hour(0.5), to=hour(2), by="project") == [
+        (None, 0.375, 0),
+        ("p", 3, 2),
+    ]
+    assert await hours(api, from_=hour(4), to=hour(99), by="node,model") == [("n1", "A100", 1, 0)]
+    assert await hours(api, from_=hour(-9), to=hour(0)) == []
+
+
+@pytest.mark.parametrize(("day", "length"), [("2026-03-29", 23), ("2026-10-25", 25)])
+async def test_a_day_on_which_the_clocks_change_has_its_true_length(api, day, length):
+    await api.node()
+    await api.claim()
+    api.now = datetime(2026, 11, 2, tzinfo=UTC)
+    days = {row[0]: row[1] for row in await hours(api, by="day", tz="Europe/Berlin", limit=50)}
+    assert days[day] == length
+    months = await hours(api, by="month", tz="Europe/Berlin", from_="2026-10-01", to="2026-11-01")
+    assert months == [("2026-10", 31 * 24 + 1, 0)]
+
+
+async def test_a_cards_history_follows_it_across_nodes(api):
+    await api.node("n1", cards("GPU-x", "GPU-y"))
+    await api.act(await api.claim(gpu_ids=["GPU-x"], owner="alice"), "release")
+    await api.claim(gpu_ids=["GPU-y"])
+    api.tick(hours=1)
+    await api.node("n1", [{"uuid": "GPU-y", "minor": 1}])
+    await api.node("n2", cards("GPU-x"))
+    await api.claim(gpu_ids=["GPU-x"], owner="bob")
+    await api.node("n2", [{"uuid": "GPU-x", "minor": 0, "problem": "fell off the bus"}])
+    life = await api.get("/v1/history", gpu="GPU-x")
+    assert [(h["node"], h["owner"]) for h in life["holdings"]] == [("n1", "alice"), ("n2", "bob")]
+    assert [(n["node"], n["type"]) for n in life["notices"]] == [
+        ("n1", "gpu.added"),
+        ("n1", "gpu.removed"),
+        ("n2", "gpu.added"),
+        ("n2", "gpu.changed"),
+    ]
+    assert "fell off the bus" in life["notices"][-1]["detail"]
+
+
+async def test_filters_and_pages_agree_with_the_whole_history(api):
+    for node in ("n1", "n2"):
+        await api.node(node, 8)
+    for n in range(12):
+        claim = await api.claim(
+            gpus=2, node=f"n{n % 2 + 1}", owner=f"u{n % 3}", project=f"p{n % 4}", task=f"t{n}"
+        )
+        api.tick(hours=n % 2)
+        if n % 5:
+            await api.act(claim, "release")
+    whole = (await api.get("/v1/history"))["holdings"]
+    for key, value in (
+        ("owner", "u1"),
+        ("project", "p2"),
+        ("node", "n2"),
+        ("task", "t7"),
+        ("gpu", "GPU-n2-0"),
+    ):
+        found = await api.every("/v1/history", "holdings", limit=3, **{key: value})
+        assert found == [holding for holding in whole if holding[key] == value] != []
+    period = await api.every("/v1/history", "holdings", limit=3, from_=hour(2.5), to=hour(4))
+    assert list(dict.fromkeys(h["task"] for h in period)) == ["t0", "t5", "t6", "t7"]
+
+
+async def test_history_tables_that_are_deleted_come_back(api):
+    await api.node()
+    await api.act(await api.claim(), "release")
+    before = await api.get("/v1/history")
+    for table in reversed(schema.HISTORY):
+        await sql(api.database_url, f"DELETE FROM {table.name}")
+    assert await api.get("/v1/history") == before

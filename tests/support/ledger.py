@@ -1,0 +1,108 @@
+"""The core alone, on a clock that the test moves."""
+
+from datetime import UTC, datetime, timedelta
+
+import msgspec
+
+from gpuledger.core import chain, views
+from gpuledger.core import commands as cmd
+from gpuledger.core import requests as rq
+from gpuledger.core.decide import decide
+from gpuledger.core.fold import Fold
+from gpuledger.core.records import FIRST_ADMIN, SYSTEM, Caller
+
+T0 = datetime(2026, 3, 2, 12, tzinfo=UTC)
+ADMIN = FIRST_ADMIN
+ALICE, BOB = Caller("alice", "user"), Caller("bob", "user")
+
+
+def agent_of(node):
+    return Caller(f"agent-{node}", "agent", node)
+
+
+def cards(*uuids, model="A100"):
+    return [{"uuid": uuid, "minor": minor, "model": model} for minor, uuid in enumerate(uuids)]
+
+
+class Ledger:
+    def __init__(self, now=T0):
+        self.now = now
+        self.fold = Fold()
+        self.state = self.fold.state
+        self.entries = []
+
+    def do(self, command):
+        """Through the stored bytes, so that every test also covers replay. Returns the facts."""
+        facts = decide(self.state, command, self.now)
+        self.write(*facts, caller=command.caller)
+        return facts
+
+    def write(self, *facts, caller=ADMIN):
+        entries = [entry for _, entry in chain.seal(self.fold.head, facts, caller, self.now)]
+        self.fold.take(entries)
+        self.entries += entries
+
+    def wait(self, **time):
+        self.now += timedelta(**time)
+        return self.do(cmd.Expire(SYSTEM))
+
+    def node(self, name, gpus=4, model="A100", **more):
+        if isinstance(gpus, int):
+            gpus = cards(*(f"GPU-{name}-{n}" for n in range(gpus)), model=model)
+        inventory = msgspec.convert({"gpus": gpus, **more}, rq.Inventory)
+        return self.do(cmd.RegisterNode(ADMIN, name, inventory))
+
+    def reserve(self, caller=ALICE, key=None, **request):
+        claim = f"{self.state.position + 1:016x}"
+        self.do(cmd.Reserve(caller, claim, msgspec.convert(request, rq.ClaimRequest), key))
+        return self.state.claims.get(claim)
+
+    def enforce(self, claim):
+        request = rq.AssignRequest("cgroup-v2", "supervisor", "python")
+        self.do(cmd.Assign(agent_of(claim.node), claim.id, request))
+        return self.state.claims[claim.id]
+
+    def release(self, claim, caller=ALICE, **request):
+        return self.do(cmd.Release(caller, claim.id, rq.ReleaseRequest(**request)))
+
+    def report(self, node, claims=(), finished=(), **more):
+        gpus = [
+            {"uuid": g.uuid, "minor": g.minor, "model": g.model}
+            for g in self.state.nodes[node].gpus
+        ]
+        body = {"inventory": {"gpus": gpus}, "enforcement": "cgroup-v2", "supervisor": "supervisor"}
+        report = msgspec.convert({**body, "claims": claims, **more}, rq.Report)
+        return self.do(cmd.TakeReport(agent_of(node), node, report, {c.id: c for c in finished}))
+
+    def silence(self, node):
+        self.do(cmd.Heartbeat(agent_of(node), node))
+        self.do(cmd.MarkSilent(SYSTEM, {node: self.now}))
+
+    def gpus(self, node):
+        return views.node_view(self.state, self.state.nodes[node]).gpus
+
+    def states(self, node):
+        return [gpu.state for gpu in self.gpus(node)]
+
+
+def running(claim_id, gpus, since, **more):
+    """A claim as an agent reports it."""
+    known = {
+        "id": claim_id,
+        "task": "lost",
+        "owner": "bob",
+        "gpus": gpus,
+        "enforcement": "cgroup-v2",
+    }
+    return {**known, "reserved_at": since, "assigned_at": since, **more}
+
+
+def busy_ledger(claims=5):
+    ledger = Ledger()
+    ledger.node("n1")
+    for _ in range(claims):
+        claim = ledger.enforce(ledger.reserve(gpus=2))
+        ledger.wait(hours=1)
+        ledger.release(claim, agent_of("n1"), cause="exited", exit_status=0)
+    ledger.enforce(ledger.reserve(BOB, gpus=1, task="still-running"))
+    return ledger
