@@ -3,14 +3,16 @@
 import os
 import shutil
 import subprocess
+import sys
 from functools import cache
 from pathlib import Path
 
 import pytest
 from hypothesis import settings
 
-from gpuledger.agent.cgroups import choice
+from gpuledger.agent.cgroups import files
 from harness import alibaba, postgres
+from tests.support import systemd_host
 from tests.support.api import Api
 from tests.support.machine import Machine
 
@@ -33,8 +35,16 @@ def _output(*command):
 def _why_absent(thing):
     present, reason = {
         "root": (lambda: os.geteuid() == 0, "it needs root"),
-        "v1": (lambda: choice.mounts()[0], "cgroup v1's devices controller is not mounted"),
-        "v2": (lambda: choice.mounts()[1], "cgroup v2 is not mounted"),
+        "v1": (
+            lambda: "devices" in files.mounts(),
+            "cgroup v1's devices controller is not mounted",
+        ),
+        "v2": (lambda: "v2" in files.mounts(), "cgroup v2 is not mounted"),
+        "freezer": (lambda: "freezer" in files.mounts(), "cgroup v1's freezer is not mounted"),
+        "systemd": (
+            lambda: systemd_host.IMAGE.is_dir() and sys.version_info[:2] == (3, 11),
+            "it needs Python 3.11, and the Debian image from scripts/install-tools",
+        ),
         "gpu": (lambda: "GPU-" in _output("nvidia-smi", "-L"), "there is no NVIDIA GPU"),
         "shared": (alibaba.DATA.is_dir, "the public data is absent; see docs/development.md"),
         "postgres": (postgres.programs, "Postgres is not installed; `make test` installs it"),

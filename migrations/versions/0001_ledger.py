@@ -65,7 +65,7 @@ def _tables() -> None:
         _position(),
         *_required(id=text, task=text, owner=text, node=text, share_milli=integer, reserved_us=big),
         *_optional(project=text, assigned_us=big, released_us=big),
-        *_optional(assigned_position=big, released_position=big),
+        *_optional(assigned_position=big, released_position=big, busy_milli=integer),
         *_required(span=integer, story=text),
     )
     op.create_table(
@@ -133,6 +133,9 @@ def _views(time: str, field: str, separator: str, json_time: str, data: str, has
     def story(*path: str) -> str:
         return field.format("story", separator.join(path))
 
+    def number(name: str) -> str:
+        return f"CAST({story('claim', 'summary', name)} AS double precision) AS {name}"
+
     op.execute(f"""
         CREATE VIEW audit_events AS
         SELECT position, {json_time.format(field.format("body", "time"))} AS time,
@@ -152,7 +155,8 @@ def _views(time: str, field: str, separator: str, json_time: str, data: str, has
             {story("reserved_by")} AS reserved_by, {story("ended_by")} AS released_by,
             {story("claim", "release_reason")} AS release_reason, {story("claim", "note")} AS note,
             {story("claim", "program")} AS program,
-            CAST({story("claim", "exit_status")} AS integer) AS exit_status
+            CAST({story("claim", "exit_status")} AS integer) AS exit_status,
+            {number("mean_utilisation")}, {number("peak_memory_mib")}, {number("energy_joules")}
         FROM claims
     """)
     op.execute("""

@@ -15,11 +15,10 @@ from tests.support.machine import ALICE, BOB, VERSIONS
 @pytest.mark.needs("shared")
 @pytest.mark.parametrize("version", VERSIONS)
 def test_two_users_each_open_only_their_own_devices_by_the_right_minor(machine, version):
-    dump = DATA / "smi-xml/4x-k80-minor-out-of-order.xml"  # indexes 0 to 3 are minors 1, 2, 3, 0
-    machine.up("--inventory", dump, "--enforce", version)
-    alice = machine.job("--gpus", 1, user=ALICE)
-    bob = machine.job("--gpu-ids", "2,3", user=BOB)
-    for job, owner, minors in ((alice, ALICE, [1]), (bob, BOB, [0, 3])):
+    # Indexes 0 to 3 are minors 1, 2, 3 and 0. The dump has someone's process on the first two.
+    machine.up("--inventory", DATA / "smi-xml/4x-k80-minor-out-of-order.xml", "--enforce", version)
+    alice, bob = machine.job(user=ALICE), machine.job(user=BOB)
+    for job, owner, minors in ((alice, ALICE, [3]), (bob, BOB, [0])):
         claim = machine.claim(job.claim)
         assert (claim["owner"], claim["enforcement"]) == (owner, f"cgroup-{version}")
         assert job.environment["CUDA_VISIBLE_DEVICES"] == ",".join(g["uuid"] for g in claim["gpus"])
@@ -28,7 +27,7 @@ def test_two_users_each_open_only_their_own_devices_by_the_right_minor(machine, 
         job.ask("unset CUDA_VISIBLE_DEVICES")
         assert job.open_minors() == minors
     assert (alice.finish(), bob.finish()) == (0, 0)
-    assert machine.states() == ["free"] * 4
+    assert machine.states() == ["withheld", "withheld", "free", "free"]
     assert machine.claim_cgroups() == []
 
 

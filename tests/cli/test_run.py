@@ -86,7 +86,9 @@ def test_the_terminal_passes_through_and_so_does_ctrl_c(machine):
     command = [*GPULEDGER, "run", "sh", "-c", 'test -t 0 -a -t 1 && exec "$@"', "sh", *WORKLOAD]
     streams = dict.fromkeys(["stdin", "stdout", "stderr"], theirs)
     with subprocess.Popen(
-        ["setsid", "--ctty", *command], env=machine.environment, **streams
+        ["setsid", "--ctty", "env", "--default-signal=INT", *command],
+        env=machine.environment,
+        **streams,
     ) as run:
         os.close(theirs)
         seen = b""

@@ -1,6 +1,7 @@
 """A service, agents and users as real processes, with a directory and a cgroup of their own."""
 
 import json
+import logging
 import os
 import pwd
 import secrets
@@ -15,7 +16,6 @@ from pathlib import Path
 import pytest
 
 from gpuledger.agent.cgroups import choice
-from gpuledger.agent.cgroups.cgroup import Cgroup
 from gpuledger.agent.processes import Process
 from gpuledger.client.blocking import Client
 from gpuledger.client.endpoint import Endpoint
@@ -44,7 +44,7 @@ class Job:
         hello = json.loads(wrapper.stdout.readline() or pytest.fail(wrapper.stderr.read()))
         self.process = Process.find(hello["pid"])
         self.environment = hello["environment"]
-        self.claim = self.environment["GPULEDGER_CLAIM"]
+        self.claim = self.environment.get("GPULEDGER_CLAIM")
 
     def ask(self, line):
         print(line, file=self.wrapper.stdin, flush=True)
@@ -67,7 +67,7 @@ class Machine:
         self.directory.chmod(0o755)
         self.socket = self.directory / "agent.sock"
         self.cgroup = f"gpuledger-test-{secrets.token_hex(4)}"
-        self.root = Cgroup("none", *(m and f"{m}/{self.cgroup}" for m in choice.mounts()))
+        self.root = choice.every_hierarchy(self.cgroup)
         self.environment = clean_environment(
             GPULEDGER_SOCKET=self.socket, GPULEDGER_DATA_DIR=self.directory / "service", TZ="UTC"
         )
@@ -84,7 +84,7 @@ class Machine:
                 child.kill()
         until(self._remove_cgroups, "our cgroups to go")
         for daemon in self.daemons:
-            print(daemon.log.read_text())  # pytest shows it if the test failed
+            logging.getLogger(__name__).warning(daemon.log.read_text())  # shown if a test fails
         shutil.rmtree(self.directory)
 
     def serve(self, database=None, *flags, verb="serve", **options):

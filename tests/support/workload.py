@@ -5,8 +5,9 @@ import json
 import os
 import signal
 import sys
+import threading
 
-caught = []
+caught, kept, hammered = [], [], {}
 
 
 def open_(path):
@@ -34,7 +35,27 @@ def catch(name):
     )
 
 
+def hammer(*paths):
+    """Open these over and over, and remember every way in which that turned out."""
+
+    def work():
+        while True:
+            for path in paths:
+                hammered[path].add(open_(path))
+
+    hammered.update({path: set() for path in paths})
+    threading.Thread(target=work, daemon=True).start()
+
+
+def allocate(mib):
+    kept.append(b"x" * (int(mib) * 2**20))
+    return int(mib)
+
+
 ORDERS = {
+    "hammer": hammer,
+    "hammered": lambda: {path: sorted(results) for path, results in hammered.items()},
+    "allocate": allocate,
     "open": open_,
     "daemonize": daemonize,
     "catch": catch,

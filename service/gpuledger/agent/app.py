@@ -1,9 +1,11 @@
 """The agent's parts put together, and the life of the process that runs them."""
 
 import asyncio
-from collections.abc import AsyncIterator
+import logging
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,26 +14,37 @@ from aiohttp import web
 from gpuledger.agent import local
 from gpuledger.agent.cgroups import choice
 from gpuledger.agent.cgroups.cgroup import Cgroup
+from gpuledger.agent.cgroups.fence import Fence
 from gpuledger.agent.errors import CannotStart
+from gpuledger.agent.guard import keep_guard
+from gpuledger.agent.hardware import Hardware
+from gpuledger.agent.jobs import first_to_end
 from gpuledger.agent.journal import Journal
 from gpuledger.agent.link import Link
 from gpuledger.agent.locks import exclusive
+from gpuledger.agent.monitor import Monitor
 from gpuledger.agent.service import Service
 from gpuledger.agent.supervisor import Supervisor
+from gpuledger.agent.task import Context
 from gpuledger.client.endpoint import Endpoint
-from gpuledger.core.requests import Inventory
 
 DRAIN_SECONDS = 0.5
 
+logger = logging.getLogger(__name__)
+
 
 @dataclass(frozen=True)
-class Settings:
-    node: str
-    data_dir: Path
+class Node:
+    """An agent that is ready to run: it has the locks, has found the GPUs, and can enforce."""
+
+    name: str
     socket: Path
-    inventory: Inventory
+    journal: Journal
+    hardware: Hardware
     root: Cgroup
+    fences: list[Fence]
     grace: float
+    interval: float
 
 
 class Running(NamedTuple):
@@ -40,47 +53,68 @@ class Running(NamedTuple):
 
 
 @asynccontextmanager
-async def running(
-    settings: Settings, journal: Journal, endpoint: Endpoint
-) -> AsyncIterator[Running]:
-    """Serve until the block ends. Tasks, and their rules, outlive it."""
+async def running(node: Node, endpoint: Endpoint) -> AsyncIterator[Running]:
+    """Serve until the block ends. Tasks, their rules and the fences outlive it."""
     async with AsyncExitStack() as stack:
-        stack.callback(choice.tidy, settings.root)
-        service = Service(endpoint, settings.node)
+        stack.callback(choice.tidy, node.root)
+        service = Service(endpoint, node.name)
         stack.push_async_callback(service.client.close)
-        supervisor = Supervisor(service, journal, settings.root, settings.inventory, settings.grace)
+        supervisor = Supervisor(
+            Context(node.journal, service, node.hardware, node.grace), node.root
+        )
         stack.push_async_callback(supervisor.close)
-        supervisor.recover()
+        monitor = Monitor(node.hardware, supervisor, service, node.interval)
+        supervisor.recover(monitor.clear_for_release)
+        await monitor.start()
 
-        link = Link(service, journal, supervisor)
-        linking = asyncio.create_task(link.run())
-        stack.push_async_callback(asyncio.wait, [linking])
-        stack.callback(linking.cancel)
+        link = Link(service, node.journal, supervisor, monitor)
+        work = asyncio.create_task(
+            first_to_end(
+                link.run(),
+                _lasting(monitor.run),
+                _lasting(partial(node.hardware.keep_running_hooks, node.interval)),
+                _lasting(
+                    partial(keep_guard, supervisor, node.hardware, node.fences, node.interval)
+                ),
+            )
+        )
+        stack.push_async_callback(asyncio.wait, [work])
+        stack.callback(work.cancel)
 
         app = local.application(service, supervisor, link)
         runner = web.AppRunner(app, access_log=None, shutdown_timeout=DRAIN_SECONDS)
         await runner.setup()
         stack.push_async_callback(runner.cleanup)
         try:
-            await web.UnixSite(runner, settings.socket, backlog=1024).start()
+            await web.UnixSite(runner, node.socket, backlog=1024).start()
         except OSError as error:
-            raise CannotStart(f"cannot listen on {settings.socket}: {error}") from None
-        stack.callback(settings.socket.unlink, missing_ok=True)
-        settings.socket.chmod(0o666)
-        yield Running(link.in_step, linking)
+            raise CannotStart(f"cannot listen on {node.socket}: {error}") from None
+        stack.callback(node.socket.unlink, missing_ok=True)
+        node.socket.chmod(0o666)
+        yield Running(link.in_step, work)
 
 
-def take_over(stack: AsyncExitStack, settings: Settings) -> Journal:
+async def _lasting(job: Callable[[], Awaitable[None]]) -> None:
+    """An agent that gave up would leave its tasks unwatched."""
+    while True:
+        try:
+            await job()
+        except Exception:
+            logger.exception("a job of the agent failed, and starts again")
+            await asyncio.sleep(1)
+
+
+def take_over(stack: AsyncExitStack, node: str, data_dir: Path, socket: Path) -> Journal:
     """Become the one agent for this node and this socket."""
-    directory = settings.data_dir / "agent" / settings.node
+    directory = data_dir / "agent" / node
     directory.mkdir(0o700, parents=True, exist_ok=True)
-    taken = f"another agent already runs for node {settings.node}"
+    taken = f"another agent already runs for node {node}"
     stack.enter_context(exclusive(directory / "lock", taken))
 
-    for parent in reversed(settings.socket.parents):
+    for parent in reversed(socket.parents):
         if not parent.exists():
             parent.mkdir()
             parent.chmod(0o755)  # whatever the umask, every user has to get through
-    taken = f"another agent already listens on {settings.socket}; give this one its own --socket"
-    stack.enter_context(exclusive(Path(f"{settings.socket}.lock"), taken))
-    return Journal(directory, settings.node)
+    taken = f"another agent already listens on {socket}; give this one its own --socket"
+    stack.enter_context(exclusive(Path(f"{socket}.lock"), taken))
+    return Journal(directory, node)

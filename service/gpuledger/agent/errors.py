@@ -9,5 +9,9 @@ class CannotEnforce(CannotStart):
     pass
 
 
-class NoGpus(CannotStart):
+class DiscoveryFailed(CannotStart):
+    """Once the agent runs, this only makes its readings stale."""
+
+
+class NoGpus(DiscoveryFailed):
     """The machine has no NVIDIA card at all, as against one whose driver is in trouble."""

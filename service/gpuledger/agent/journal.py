@@ -17,9 +17,10 @@ from typing import TypeVar
 import msgspec
 
 from gpuledger.agent.cgroups.cgroup import Cgroup
+from gpuledger.agent.meter import Totals
 from gpuledger.agent.processes import Process
 from gpuledger.core.fields import AgentReason
-from gpuledger.core.requests import Checkpoint, CommandReport, RunningClaim
+from gpuledger.core.requests import Checkpoint, CommandReport, IncidentReport, RunningClaim
 
 T = TypeVar("T")
 
@@ -37,7 +38,13 @@ class Record(msgspec.Struct):
     anchor: Process | None = None  # the claim ends with this process
     guests: list[Process] = []  # other commands that joined
     unreported: list[CommandReport] = []  # guests' ends that the service has yet to hear of
+    incidents: list[IncidentReport] = []  # likewise
     cause: AgentReason | None = None
+    devices: frozenset[tuple[int, int]] = frozenset()  # what its rules allow
+    totals: Totals = msgspec.field(default_factory=Totals)
+
+    def commands(self) -> list[Process]:
+        return [*filter(None, [self.anchor]), *self.guests]
 
 
 class Journal:
@@ -69,10 +76,16 @@ class Journal:
         """Remember how far the log reached, to notice if it ever loses that."""
         if seen != self.seen:
             self.seen = seen
-            try:
-                self._write("seen.json", seen)
-            except OSError as error:
-                logger.error("cannot write the journal", extra={"reason": error})
+            self.remember("seen", seen)
+
+    def recall(self, name: str, type_: type[T]) -> T | None:
+        return self._read(f"{name}.json", type_)
+
+    def remember(self, name: str, value: object) -> None:
+        try:
+            self._write(f"{name}.json", value)
+        except OSError as error:
+            logger.error("cannot write the journal", extra={"reason": error})
 
     def _new_supervisor(self) -> str:
         supervisor = secrets.token_hex(8)

@@ -4,29 +4,34 @@ import asyncio
 import logging
 import random
 from contextlib import suppress
-from time import monotonic
 
 from gpuledger.agent.errors import CannotStart
+from gpuledger.agent.jobs import first_to_end
 from gpuledger.agent.journal import Journal
+from gpuledger.agent.monitor import Monitor
 from gpuledger.agent.service import Service
 from gpuledger.agent.supervisor import Supervisor
 from gpuledger.client.errors import CallFailed, Refused, Unreachable
-from gpuledger.core.requests import Checkpoint
+from gpuledger.core.requests import Checkpoint, HeartbeatReport, Inventory
 from gpuledger.core.views import Assignments, Pulse
 
 RETRY_SECONDS = 0.5
 PATIENCE_SECONDS = 3
+FRESH_SECONDS = 5  # the longest between readings, whatever the node timeout
 
 logger = logging.getLogger(__name__)
 
 
 class Link:
-    def __init__(self, service: Service, journal: Journal, supervisor: Supervisor) -> None:
+    def __init__(
+        self, service: Service, journal: Journal, supervisor: Supervisor, monitor: Monitor
+    ) -> None:
         self.in_step = asyncio.Event()
         self._service = service
         self._journal = journal
         self._supervisor = supervisor
-        self._trouble: str | None = None
+        self._monitor = monitor
+        self.trouble: str | None = None
         self._ever_reported = False
 
     async def require_in_step(self) -> None:
@@ -34,7 +39,7 @@ class Link:
         with suppress(TimeoutError):
             await asyncio.wait_for(self.in_step.wait(), PATIENCE_SECONDS)
         if not self.in_step.is_set():
-            raise Unreachable(self._trouble or "the service has not answered yet")
+            raise Unreachable(self.trouble or "the service has not answered yet")
 
     async def run(self) -> None:
         while True:
@@ -44,42 +49,61 @@ class Link:
                 if isinstance(error, Refused) and self._is_fatal(error):
                     raise CannotStart(f"the service refuses this agent: {error}") from None
                 self._note(error)
+            except OSError as error:  # such as running out of descriptors
+                self._note(error)
             self.in_step.clear()
             await asyncio.sleep(RETRY_SECONDS * random.uniform(0.2, 1))  # not a fleet at once
 
     async def _spell(self) -> None:
         """From one report until another is needed. After any failure, one is."""
+        report = self._supervisor.report(self._monitor.outside)
         try:
-            pulse = await self._service.report(self._supervisor.report())
+            pulse = await self._service.report(report)
         except Refused as error:
             if error.problem.kind not in ("conflict", "invalid", "too-large"):
                 raise
             # The node stays closed, but the tasks that it has must still be able to end.
             self._note(error)
-            pulse = await self._service.heartbeat()
+            pulse = await self._service.heartbeat(HeartbeatReport())
             self._supervisor.follow(
                 await self._service.assignments(self._journal.supervisor, None, 0), ()
             )
             await asyncio.sleep(min(pulse.interval, 2))
             return
-        if self._trouble or not self._ever_reported:
+        if self.trouble or not self._ever_reported:
             logger.info("in step with the service", extra={"position": pulse.position})
-        self._trouble, self._ever_reported = None, True
+        self.trouble, self._ever_reported = None, True
         self.in_step.set()
 
+        self._accept(pulse)
+        await first_to_end(self._follow(pulse.interval), self._beat(report.inventory))
+
+    async def _follow(self, wait: float) -> None:
         after = None
-        while self._accept(pulse):
-            due = monotonic() + pulse.interval
-            while (wait := due - monotonic()) > 0:
-                running = self._supervisor.running()
-                assignments = await self._service.assignments(self._journal.supervisor, after, wait)
-                complete = self._supervisor.follow(assignments, running)
-                if not (self._accept(assignments) and complete):
-                    return
-                after = assignments.position
-            pulse = await self._service.heartbeat()
+        while True:
+            running = self._supervisor.live()
+            assignments = await self._service.assignments(self._journal.supervisor, after, wait)
+            complete = self._supervisor.follow(assignments, running)
+            if not (self._accept(assignments) and complete):
+                return
+            after = assignments.position
+
+    async def _beat(self, reported: Inventory) -> None:
+        while True:
+            self._monitor.news.clear()
+            report = self._supervisor.report(self._monitor.outside)
+            if report.inventory != reported:
+                await self._service.report(report)
+                reported = report.inventory
+            pulse = await self._service.heartbeat(self._monitor.heartbeat())
+            if not self._accept(pulse):
+                return
             for task in list(self._supervisor.tasks.values()):
-                await task.report_commands()
+                await task.report_backlog()
+            with suppress(TimeoutError):
+                await asyncio.wait_for(
+                    self._monitor.news.wait(), min(pulse.interval, FRESH_SECONDS)
+                )
 
     def _is_fatal(self, refusal: Refused) -> bool:
         """Only at the start. With tasks to watch, a bad token may be that of a restored backup."""
@@ -92,7 +116,7 @@ class Link:
             self._journal.witness(Checkpoint(answer.position, answer.hash, answer.time))
         return not answer.report_needed
 
-    def _note(self, error: CallFailed) -> None:
-        if str(error) != self._trouble:
+    def _note(self, error: Exception) -> None:
+        if str(error) != self.trouble:
             logger.warning("out of step with the service; tasks run on", extra={"reason": error})
-        self._trouble = str(error)
+        self.trouble = str(error)

@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import pwd
 import socket
 import struct
 from collections.abc import Awaitable, Callable
@@ -14,7 +13,7 @@ from aiohttp import web
 
 from gpuledger.agent import protocol
 from gpuledger.agent.link import Link
-from gpuledger.agent.processes import Process
+from gpuledger.agent.processes import Process, login_of
 from gpuledger.agent.service import Service, acting_as
 from gpuledger.agent.supervisor import Peer, Supervisor
 from gpuledger.agent.task import Task
@@ -36,6 +35,12 @@ logger = logging.getLogger(__name__)
 
 
 def application(service: Service, supervisor: Supervisor, link: Link) -> web.Application:
+    async def introduce(request: web.Request) -> web.Response:
+        report = supervisor.report({})
+        return _json(
+            protocol.Introduction(service.node, report.enforcement, report.inventory, link.trouble)
+        )
+
     async def start(request: web.Request) -> web.Response:
         pid, uid = _credentials(request)
         process = Process.find(pid)  # a PID of 0 means a namespace that we cannot see into
@@ -43,7 +48,7 @@ def application(service: Service, supervisor: Supervisor, link: Link) -> web.App
             raise Forbidden("the agent cannot see the calling process")
         body = await _body(request, protocol.Start)
         await link.require_in_step()
-        return _json(await supervisor.start(Peer(process, uid, await _login(uid)), body))
+        return _json(await supervisor.start(Peer(process, uid, await login_of(uid)), body))
 
     async def exit_(request: web.Request) -> web.Response:
         body = await _body(request, protocol.Exit)
@@ -58,7 +63,7 @@ def application(service: Service, supervisor: Supervisor, link: Link) -> web.App
         return _json(protocol.Warned(task.warning))
 
     async def own_task(request: web.Request) -> Task:
-        login = await _login(_credentials(request)[1])
+        login = await login_of(_credentials(request)[1])
         task = supervisor.tasks.get(request.match_info["id"])
         if task is None or task.record.claim.owner != login:
             raise NotFound("no such claim of yours runs here")
@@ -66,7 +71,7 @@ def application(service: Service, supervisor: Supervisor, link: Link) -> web.App
 
     async def relay(request: web.Request) -> web.Response:
         """Pass a REST call on to the service, as that user on this node."""
-        headers = acting_as(await _login(_credentials(request)[1]))
+        headers = acting_as(await login_of(_credentials(request)[1]))
         if KEY_HEADER in request.headers:
             headers[KEY_HEADER] = request.headers[KEY_HEADER]
         body, seconds = await request.read(), MAX_WAIT_SECONDS + 10
@@ -76,10 +81,11 @@ def application(service: Service, supervisor: Supervisor, link: Link) -> web.App
             return web.Response(status=answer.status, body=await answer.read(), headers=kept)
 
     app = web.Application(client_max_size=MAX_BODY_BYTES, middlewares=[_as_problems])
+    app.router.add_get(protocol.NODE, introduce)
     app.router.add_post(protocol.START, start)
     app.router.add_post(protocol.EXIT.format("{id}"), exit_)
     app.router.add_get(protocol.WARNING.format("{id}"), warning)
-    app.router.add_route("*", r"/v1/{rest:[\s\S]*}", relay)
+    app.router.add_route("*", r"/{rest:(?:v1|monitor)/[\s\S]*}", relay)
     return app
 
 
@@ -113,13 +119,6 @@ def _credentials(request: web.Request) -> tuple[int, int]:
     raw = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, struct.calcsize("iII"))
     pid, uid, _ = struct.unpack("iII", raw)
     return pid, uid
-
-
-async def _login(uid: int) -> str:
-    try:
-        return (await asyncio.to_thread(pwd.getpwuid, uid)).pw_name  # it may ask a directory server
-    except KeyError:
-        return f"uid-{uid}"
 
 
 async def _body(request: web.Request, type_: type[T]) -> T:

@@ -2,8 +2,9 @@
 
 import asyncio
 import os
+import pwd
 import signal
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
@@ -12,7 +13,9 @@ from time import CLOCK_BOOTTIME, clock_gettime
 from msgspec import Struct
 
 _GONE = (FileNotFoundError, ProcessLookupError)
-_STATE, _PARENT, _THREADS, _START_TIME = 0, 1, 17, 19  # among the fields after the name
+# Places among the fields of /proc/PID/stat that follow the name.
+_STATE, _PARENT, _FLAGS, _USER_TIME, _THREADS, _START_TIME, _RESIDENT = 0, 1, 6, 11, 17, 19, 21
+_EXITING = 4
 
 
 class Process(Struct, frozen=True):
@@ -35,12 +38,20 @@ class Process(Struct, frozen=True):
         # A process whose main thread has ended shows as a zombie while its others run on.
         return stat[_STATE] not in (b"Z", b"X") or int(stat[_THREADS]) > 1
 
-    def runs_as(self, uid: int) -> bool:
+    def is_exiting(self) -> bool:
+        stat = _stat(self.pid)
+        return not stat or bool(int(stat[_FLAGS]) & _EXITING)
+
+    def uid(self) -> int | None:
+        """Its effective uid, or None if it is gone."""
         with suppress(*_GONE):
             status = Path(f"/proc/{self.pid}/status").read_bytes()
-            effective = status.partition(b"\nUid:")[2].split()[1]
-            return int(effective) == uid and self.is_alive()
-        return False
+            if Process.find(self.pid) == self:
+                return int(status.partition(b"\nUid:")[2].split()[1])
+        return None
+
+    def runs_as(self, uid: int) -> bool:
+        return self.uid() == uid and self.is_alive()
 
     def lineage(self) -> Iterator["Process"]:
         """This process, its parent, and so on up."""
@@ -92,6 +103,24 @@ class Process(Struct, frozen=True):
 
 def every() -> Iterator[Process]:
     return filter(None, (Process.find(int(name)) for name in os.listdir("/proc") if name.isdigit()))
+
+
+def usage(pids: Iterable[int]) -> tuple[float, float, int]:
+    """Seconds of user and of system time, their ended children's included, and resident bytes."""
+    user = system = pages = 0
+    for stat in filter(None, map(_stat, pids)):
+        own_user, own_system, their_user, their_system = map(int, stat[_USER_TIME : _USER_TIME + 4])
+        user, system = user + own_user + their_user, system + own_system + their_system
+        pages += int(stat[_RESIDENT])
+    ticks = os.sysconf("SC_CLK_TCK")
+    return user / ticks, system / ticks, pages * os.sysconf("SC_PAGE_SIZE")
+
+
+async def login_of(uid: int) -> str:
+    try:
+        return (await asyncio.to_thread(pwd.getpwuid, uid)).pw_name  # it may ask a directory server
+    except KeyError:
+        return f"uid-{uid}"
 
 
 def boot_id() -> str:

@@ -4,16 +4,24 @@ from typing import Literal
 
 from msgspec import Struct
 
-from gpuledger.core.fields import ExitStatus, Name
-from gpuledger.core.requests import Body, ClaimRequest
+from gpuledger.core.fields import Enforcement, ExitStatus, Name
+from gpuledger.core.requests import Body, ClaimRequest, Inventory
 from gpuledger.core.views import ClaimView
 
+NODE = "/local/node"
 START = "/local/start"
 EXIT = "/local/claims/{}/exit"
 WARNING = "/local/claims/{}/warning"
 
 EXIT_REPLY_SECONDS = 3.0  # the agent answers an exit within this, whatever the service does
 WARNING_REPLY_SECONDS = 60.0
+
+
+class Introduction(Struct, frozen=True):
+    node: str
+    enforcement: Enforcement
+    inventory: Inventory
+    trouble: str | None  # why it is out of step with the service
 
 
 class Start(Body, frozen=True):
@@ -40,9 +48,9 @@ class Exit(Body, frozen=True):
 
 
 class Exited(Struct, frozen=True):
-    """`emptying`: ask again. `deferred`: the agent will tell the service once it can."""
+    """`emptying`: ask again. `stuck`: a process will not die. `deferred`: the service is down."""
 
-    outcome: Literal["recorded", "emptying", "deferred"]
+    outcome: Literal["recorded", "emptying", "stuck", "deferred"]
     warning: str | None = None
 
 

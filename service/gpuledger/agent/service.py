@@ -19,8 +19,9 @@ class Service:
         path = route("/v1/nodes/{}/report", self.node)
         return await self.client.call("POST", path, Pulse, report, timeout=30)
 
-    async def heartbeat(self) -> Pulse:
-        return await self.client.call("POST", route("/v1/nodes/{}/heartbeat", self.node), Pulse)
+    async def heartbeat(self, report: rq.HeartbeatReport) -> Pulse:
+        path = route("/v1/nodes/{}/heartbeat", self.node)
+        return await self.client.call("POST", path, Pulse, report)
 
     async def assignments(self, supervisor: str, after: int | None, wait: float) -> Assignments:
         path = route(
@@ -42,8 +43,9 @@ class Service:
     async def assign(self, claim: str, request: rq.AssignRequest) -> ClaimView:
         return await self._tell(claim, "assign", request)
 
-    async def end_command(self, claim: str, report: rq.CommandReport) -> ClaimView:
-        return await self._tell(claim, "commands", report)
+    async def note(self, claim: str, report: rq.CommandReport | rq.IncidentReport) -> ClaimView:
+        is_command = isinstance(report, rq.CommandReport)
+        return await self._tell(claim, "commands" if is_command else "incidents", report)
 
     async def release(self, claim: str, request: rq.ReleaseRequest) -> ClaimView:
         return await self._tell(claim, "release", request)

@@ -12,16 +12,21 @@ from msgspec.structs import replace
 
 from gpuledger.agent import processes
 from gpuledger.agent.cgroups.cgroup import Cgroup, claim_around
-from gpuledger.agent.cgroups.rules import rules_for
-from gpuledger.agent.journal import Journal, Record
+from gpuledger.agent.journal import Record
 from gpuledger.agent.processes import Process
 from gpuledger.agent.protocol import Start, Started
-from gpuledger.agent.service import Service
-from gpuledger.agent.task import Task
+from gpuledger.agent.task import Clearance, Context, Task
 from gpuledger.core.errors import Conflict, Forbidden, TooMany
-from gpuledger.core.fields import WHOLE, thousandths
+from gpuledger.core.fields import WHOLE, Limited, thousandths
+from gpuledger.core.grammar import from_wire
 from gpuledger.core.protocol import MAX_BODY_BYTES
-from gpuledger.core.requests import MAX_RUNNING, AssignRequest, Inventory, Report, RunningClaim
+from gpuledger.core.requests import (
+    MAX_RUNNING,
+    AssignRequest,
+    Outside,
+    Report,
+    RunningClaim,
+)
 from gpuledger.core.views import Assignments, ClaimView
 
 logger = logging.getLogger(__name__)
@@ -36,31 +41,25 @@ class Peer(NamedTuple):
 
 
 class Supervisor:
-    def __init__(
-        self, service: Service, journal: Journal, root: Cgroup, inventory: Inventory, grace: float
-    ) -> None:
+    def __init__(self, context: Context, root: Cgroup) -> None:
         self.tasks: dict[str, Task] = {}
-        self._service = service
-        self._journal = journal
+        self.leases: list[ClaimView] = []  # claims on this node that no agent has assigned
+        self.changed = asyncio.Event()  # a task or a lease has begun
+        self._context = context
+        self._journal, self._service, self._hardware, _ = context
         self._root = root
-        self._inventory = inventory
-        self._grace = grace
         self._boot_id = processes.boot_id()
         self._watchers: set[asyncio.Task[None]] = set()
         self._turns = WeakValueDictionary[str, asyncio.Lock]()
 
-    def recover(self) -> None:
+    def recover(self, clear_for_release: Clearance) -> None:
         """Take up what an earlier agent left. Its tasks and their rules have carried on."""
+        self._clear_for_release = clear_for_release
         for record in self._journal.records(self._root):
             task = self._add(record)
             if record.boot_id != self._boot_id and not task.has_ended:
                 record.cause, record.anchor, record.guests = "reboot", None, []
                 task.update(ended_at=processes.boot_time())  # the latest that it can have ended
-            if not task.has_ended and record.cgroup.exists() and self._has(record.claim.gpus):
-                try:  # the cards may have other minor numbers by now
-                    record.cgroup.create(rules_for(self._inventory, record.claim.gpus))
-                except OSError as error:
-                    logger.error("cannot renew rules", extra={"claim": task.id, "reason": error})
             self._watch(task)
 
     async def close(self) -> None:
@@ -85,21 +84,27 @@ class Supervisor:
                 claim = await self._begin(claim, peer, start.program)
         return Started(claim, peer.process.name)
 
-    def report(self) -> Report:
+    def report(self, outside: Outside) -> Report:
         claims = tuple(task.record.claim for task in self.tasks.values() if task.record.assigned)
-        journal = self._journal
+        inventory, journal = self._hardware.inventory, self._journal
         return Report(
-            self._inventory, self._root.enforcement, journal.supervisor, claims, journal.seen
+            inventory, self._root.enforcement, journal.supervisor, claims, journal.seen, outside
         )
 
-    def running(self) -> set[str]:
-        return {t.id for t in self.tasks.values() if t.record.assigned and not t.has_ended}
+    def live(self) -> list[Task]:
+        return [task for task in self.tasks.values() if task.record.assigned and not task.has_ended]
 
-    def follow(self, assignments: Assignments, running_before: Collection[str]) -> bool:
+    def follow(self, assignments: Assignments, running_before: Collection[Task]) -> bool:
         """Act on the service's view. False if it lacks something that only a report can give it.
 
         A claim's absence never stops it: the log may have been restored from a backup.
         """
+        leases = [
+            claim for claim in assignments.claims if not claim.supervisor and not claim.transient
+        ]
+        if [lease.id for lease in leases] != [lease.id for lease in self.leases]:
+            self.changed.set()
+        self.leases = leases
         for claim in assignments.claims:
             if task := self.tasks.get(claim.id) or self._adopt(claim):
                 if claim.state == "releasing":
@@ -115,7 +120,7 @@ class Supervisor:
             elif hold.supervisor == self._journal.supervisor:
                 complete = False  # a report that omits the claim lifts its hold
         known = {c.id for c in assignments.claims} | {hold.claim for hold in assignments.holds}
-        return complete and self.running().intersection(running_before) <= known
+        return complete and all(task.id in known for task in self.live() if task in running_before)
 
     async def _begin(self, claim: ClaimView, peer: Peer, program: str) -> ClaimView:
         """Journal, rules, move, assign: after a crash at any step, nothing is left unowned."""
@@ -125,26 +130,27 @@ class Supervisor:
         try:
             self._check_room(claim.owner)
             self._check_gpus(claim)
-            self._join(task, peer)
-            request = AssignRequest(record.cgroup.enforcement, self._journal.supervisor, program)
+            limits = self._join(task, peer)
+            enforcement, supervisor = record.cgroup.enforcement, self._journal.supervisor
+            request = AssignRequest(enforcement, supervisor, program, limits)
             claim = await self._service.assign(claim.id, request)
-            if (claim.supervisor, claim.enforcement) != (request.supervisor, request.enforcement):
+            if (claim.supervisor, claim.enforcement) != (supervisor, enforcement):
                 raise Conflict(f"claim {claim.id} is in the hands of another agent of this name")
             record.claim = _running(claim, record.cgroup, program)
             self._journal.save(replace(record, assigned=True))
             record.assigned = True
+            self.changed.set()
         finally:
             self._watch(task)
         logger.info("assigned", extra={"claim": claim.id, "owner": claim.owner})
         return claim
 
-    def _join(self, task: Task, peer: Peer) -> None:
+    def _join(self, task: Task, peer: Peer) -> tuple[Limited, ...]:
         record = task.record
         if task.stopping.is_set() or record.cause in ("not_started", "reboot") or task.has_ended:
             raise Conflict(f"claim {task.id} is ending, or its last start failed; try again")
         task.add_command(peer.process)
-        record.cgroup.create(rules_for(self._inventory, record.claim.gpus))
-        record.cgroup.admit(peer.process, peer.uid)
+        return task.confinement.admit(peer.process, peer.uid)
 
     def _adopt(self, claim: ClaimView) -> Task | None:
         """A claim that is provably ours, though the journal has no record of it."""
@@ -164,13 +170,10 @@ class Supervisor:
 
     def _is_dead(self, claim: ClaimView) -> bool:
         """An earlier installation enforced it on these very cards, and no process is left in it."""
-        uuids = [gpu.uuid for gpu in claim.gpus]
-        if not uuids or not self._has(uuids) or claim.enforcement == "none":
+        uuids = tuple(gpu.uuid for gpu in claim.gpus)
+        if not uuids or not self._hardware.has(uuids) or claim.enforcement == "none":
             return False
         return all(claim_around(process) != claim.id for process in processes.every())
-
-    def _has(self, uuids: Collection[str]) -> bool:
-        return {gpu.uuid for gpu in self._inventory.gpus}.issuperset(uuids)
 
     def _refuse_nesting(self, process: Process) -> None:
         """Moving it would take it out of the claim that it is in, and out of those rules."""
@@ -204,24 +207,24 @@ class Supervisor:
         """What this node really has and runs comes before what the service believes."""
         live = [task.record.claim for task in self.tasks.values() if not task.has_ended]
         for gpu in claim.gpus:
-            if not self._has([gpu.uuid]):
+            if not self._hardware.has((gpu.uuid,)):
                 raise Conflict(f"GPU {gpu.uuid} is no longer in this node")
             if sum(thousandths(one.share) for one in live if gpu.uuid in one.gpus) > WHOLE:
                 raise Conflict(f"GPU {gpu.uuid} is still in use by another task; try again")
 
     def _record(self, claim: ClaimView, program: str | None) -> Record:
-        cgroup = self._root.of_claim(claim.id)
+        cgroup = self._root.of_claim(claim.id, {r.name for r in from_wire(claim.resources)})
         return Record(_running(claim, cgroup, program), self._service.node, self._boot_id, cgroup)
 
     def _add(self, record: Record) -> Task:
-        task = self.tasks[record.claim.id] = Task(record, self._journal, self._service, self._grace)
+        task = self.tasks[record.claim.id] = Task(record, self._context)
         return task
 
     def _watch(self, task: Task) -> None:
         async def watch() -> None:
             while True:
                 try:
-                    await task.supervise()
+                    await task.supervise(self._clear_for_release)
                     break
                 except Exception:  # giving up would leave its GPUs taken for good
                     logger.exception("cannot supervise a task", extra={"claim": task.id})
@@ -248,6 +251,8 @@ def _running(claim: ClaimView, cgroup: Cgroup, program: str | None) -> RunningCl
         share=claim.share,
         transient=claim.transient,
         program=program,
+        resources=claim.resources,
+        limits=claim.limits,
     )
 
 

@@ -3,45 +3,63 @@
 import asyncio
 import logging
 import signal
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
+from functools import partial
 from time import monotonic
-from typing import Any
+from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
+from gpuledger.agent import processes
+from gpuledger.agent.confinement import Confinement
+from gpuledger.agent.hardware import Hardware
+from gpuledger.agent.jobs import first_to_end
 from gpuledger.agent.journal import Journal, Record
 from gpuledger.agent.processes import Process
 from gpuledger.agent.protocol import EXIT_REPLY_SECONDS, Exit, Exited
 from gpuledger.agent.service import Service
 from gpuledger.client.errors import CallFailed, Refused
 from gpuledger.core.errors import Conflict, TooMany
-from gpuledger.core.requests import CommandReport, ReleaseRequest
+from gpuledger.core.fields import IncidentKind
+from gpuledger.core.requests import CommandReport, IncidentReport, ReleaseRequest
 from gpuledger.core.times import show_duration
 
 STATUS_SECONDS = 1.0  # how long a release waits for `run` to report the exit status
 RETRY_SECONDS = 0.5
+STUCK_SECONDS = 5  # handing back a large card's memory takes well under one
 LATE = timedelta(seconds=2)  # a release told later than this carries its true time
 MAX_UNREPORTED = 1000
+
+Clearance = Callable[["Task"], Awaitable[None]]
 
 logger = logging.getLogger(__name__)
 
 
+class Context(NamedTuple):
+    """What all tasks share."""
+
+    journal: Journal
+    service: Service
+    hardware: Hardware
+    grace: float
+
+
 class Task:
-    def __init__(self, record: Record, journal: Journal, service: Service, grace: float) -> None:
+    def __init__(self, record: Record, context: Context) -> None:
         self.record = record
         self.id = record.claim.id
+        self.confinement = Confinement(record, context.hardware, partial(self.note, "drift"))
+        self.is_summed_up = self.has_ended
         self.warning: str | None = None
         self.stopping = asyncio.Event()
         self.disowned = asyncio.Event()  # the service has it as released: it ends once empty
         self.unknown_to_service = False
-        self._journal = journal
-        self._service = service
-        self._grace = grace
+        self._journal, self._service, _, self._grace = context
         self._awaited = set[str]()  # commands whose `run` has yet to report their exit status
         self._told = asyncio.Event()  # the release has been tried at least once
-        self._released = False
+        self._released = self._is_stuck = False
         self._reporting = asyncio.Lock()
 
     @property
@@ -49,7 +67,25 @@ class Task:
         return self.record.claim.ended_at is not None
 
     def commands(self) -> list[Process]:
-        return [*filter(None, [self.record.anchor]), *self.record.guests]
+        return self.record.commands()
+
+    def is_loose_parent_of(self, process: Process) -> bool:
+        """Without a cgroup, descent is all that says whose a process is."""
+        return not self.record.cgroup.directories and not {*self.commands()}.isdisjoint(
+            process.lineage()
+        )
+
+    def usage(self) -> tuple[float, float, int]:
+        cgroup = self.record.cgroup
+        pids = cgroup.pids() if cgroup.directories else [p.pid for p in self._processes()]
+        user, system, resident = processes.usage(pids)
+        return *(cgroup.cpu_seconds() or (user, system)), resident
+
+    def note(self, kind: IncidentKind, detail: str) -> None:
+        logger.warning(kind, extra={"claim": self.id, "detail": detail})
+        if len(self.record.incidents) < MAX_UNREPORTED:
+            self.record.incidents.append(IncidentReport(kind, detail))
+            self.update()
 
     def add_command(self, process: Process) -> None:
         record = self.record
@@ -83,7 +119,7 @@ class Task:
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._told.wait(), EXIT_REPLY_SECONDS)
             if not self.has_ended:
-                return Exited("emptying", self.warning)
+                return Exited("stuck" if self._is_stuck else "emptying", self.warning)
             return Exited("recorded" if self._released else "deferred", self.warning)
 
         if len(self.record.unreported) >= MAX_UNREPORTED:
@@ -91,22 +127,22 @@ class Task:
         self.record.unreported.append(CommandReport(report.program, report.exit_status))
         self.update()
         with suppress(TimeoutError, CallFailed):
-            await asyncio.wait_for(asyncio.shield(self.report_commands()), EXIT_REPLY_SECONDS)
+            await asyncio.wait_for(asyncio.shield(self.report_backlog()), EXIT_REPLY_SECONDS)
         return Exited("deferred" if self.record.unreported else "recorded", self.warning)
 
-    async def report_commands(self) -> None:
+    async def report_backlog(self) -> None:
         async with self._reporting:
-            while self.record.unreported:
+            while backlog := self.record.unreported or self.record.incidents:
                 try:
-                    await self._service.end_command(self.id, self.record.unreported[0])
+                    await self._service.note(self.id, backlog[0])
                 except CallFailed as error:
                     if not (isinstance(error, Refused) and error.status == 409):  # it is released
                         return
-                del self.record.unreported[0]
+                del backlog[0]
                 if not self._released:
                     self.update()
 
-    async def supervise(self) -> None:
+    async def supervise(self, clear_for_release: Clearance) -> None:
         """Returns once the claim is empty, the service knows it, and nothing of it is left."""
         if not self.has_ended:
             await self._until_over()
@@ -114,7 +150,7 @@ class Task:
         # A claim that the caller made beforehand is not lost to them because our start failed.
         if self.record.assigned or self.record.claim.transient:
             await _until(lambda: not self._awaited or not self.record.assigned, STATUS_SECONDS)
-            await self._release()
+            await self._release(clear_for_release)
         self._journal.forget(self.record)
 
     async def _until_over(self) -> None:
@@ -122,30 +158,23 @@ class Task:
             self.record.cause = "not_started"
             await _until(self._is_empty, STATUS_SECONDS)  # let the caller read why, and leave
             return
-        endings = [asyncio.create_task(job) for job in (self.stopping.wait(), self._own_end())]
-        try:
-            done, _ = await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
-            for ending in done:
-                ending.result()  # our own failure to watch is not the task's end
-        finally:
-            for ending in endings:
-                ending.cancel()
+        # If we fail to watch it, that is raised here: it must not pass for the task's end.
+        await first_to_end(self.stopping.wait(), self._own_end())
         if self.stopping.is_set():
             self._signal(signal.SIGTERM)
             self._signal(signal.SIGCONT)  # a stopped process would sleep through its grace
             await _until(self._is_empty, self._grace)
         self.stop(None)
 
-    async def _own_end(self) -> bool:
+    async def _own_end(self) -> None:
         if self.record.anchor:
             await self.record.anchor.ended()
             self.record.cause = "exited"
-            return True
+            return
         # A claim outlives its commands. One that `run` made has no anchor only if that was lost.
         if not self.record.claim.transient:
             await self.disowned.wait()
         await _until(self._is_empty)
-        return True
 
     async def _empty(self) -> None:
         def emptied() -> bool:
@@ -153,24 +182,27 @@ class Task:
             self._signal(signal.SIGKILL)
             return self._is_empty() and self.record.cgroup.remove()
 
-        if not await _until(emptied, 10):
-            logger.warning(
-                "a killed task will not end; its GPUs stay taken", extra={"claim": self.id}
-            )
+        if not await _until(emptied, STUCK_SECONDS):
+            pids = ", ".join(str(process.pid) for process in list(self._processes())[:5])
+            self.note("stuck", f"a process will not die (PID {pids or 'unknown'})")
+            self._is_stuck = True
+            await self.report_backlog()
             await _until(emptied)
         self.update(ended_at=datetime.now(UTC))
 
-    async def _release(self) -> None:
+    async def _release(self, clear_for_release: Clearance) -> None:
         while not self._released:
-            await self.report_commands()
-            claim = self.record.claim
-            late = claim.ended_at and datetime.now(UTC) - claim.ended_at > LATE
-            request = ReleaseRequest(
-                cause=self.record.cause,
-                exit_status=claim.exit_status,
-                occurred_at=claim.ended_at if late else None,
-            )
+            await self.report_backlog()
             try:
+                await clear_for_release(self)
+                claim = self.record.claim
+                late = claim.ended_at and datetime.now(UTC) - claim.ended_at > LATE
+                request = ReleaseRequest(
+                    cause=self.record.cause,
+                    exit_status=claim.exit_status,
+                    occurred_at=claim.ended_at if late else None,
+                    summary=claim.summary,
+                )
                 await self._service.release(self.id, request)
                 self._released = True
             except CallFailed as error:
@@ -184,13 +216,13 @@ class Task:
     def _is_empty(self) -> bool:
         return self.record.cgroup.is_empty() and not any(map(Process.is_alive, self.commands()))
 
+    def _processes(self) -> set[Process]:
+        if self.record.cgroup.directories:
+            return {*self.record.cgroup.members(), *filter(Process.is_alive, self.commands())}
+        return {member for command in self.commands() for member in command.family()}
+
     def _signal(self, number: signal.Signals) -> None:
-        cgroup = self.record.cgroup
-        if cgroup.directories:
-            processes = {*cgroup.members(), *self.commands()}
-        else:
-            processes = {member for command in self.commands() for member in command.family()}
-        for process in processes:
+        for process in self._processes():
             process.send(number)
 
 

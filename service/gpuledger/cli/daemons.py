@@ -2,6 +2,7 @@
 
 import re
 import socket
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ import msgspec
 
 from gpuledger.cli import options, places
 from gpuledger.cli.options import DURATION, parsed_by, setting
+from gpuledger.core import grammar
 from gpuledger.core.errors import Invalid
 from gpuledger.core.fields import NodeName
 from gpuledger.core.times import parse_duration
@@ -24,17 +26,13 @@ def _address(text: str) -> tuple[str, int]:
     return found[1] or found[2] or "127.0.0.1", int(found[3])
 
 
-def _cgroup_name(text: str) -> str:
-    name = text.strip("/")
-    if not all(re.fullmatch(r"\w[\w.@-]{0,99}", part, re.ASCII) for part in name.split("/")):
-        raise Invalid(f"{text!r} is not a cgroup's name: use letters, digits, '.', '_' and '-'")
-    return name
+def _at_least(least: float) -> Callable[[Any], float]:
+    def parse(text: str) -> float:
+        if (seconds := parse_duration(text)) < least:
+            raise Invalid(f"it must be at least {least:g} s")
+        return seconds
 
-
-def _timeout(text: str) -> float:
-    if (seconds := parse_duration(text)) < 0.5:
-        raise Invalid("it must be at least half a second")
-    return seconds
+    return parsed_by(parse)
 
 
 _shared = options.together(
@@ -58,7 +56,7 @@ _service = options.together(
     setting(
         "--node-timeout",
         metavar="DURATION",
-        type=parsed_by(_timeout),
+        type=_at_least(0.5),
         default="30s",
         show_default=True,
         help="A node that is not heard for this long is silent.",
@@ -88,10 +86,60 @@ _node = options.together(
     setting(
         "--cgroup",
         metavar="NAME",
-        type=parsed_by(_cgroup_name),
-        default="gpuledger",
+        type=options.CGROUP,
+        help="Our root in each cgroup hierarchy.  "
+        "[default: a delegated scope under systemd, or gpuledger]",
+    ),
+    setting(
+        "--fence",
+        metavar="CGROUP",
+        type=options.CGROUP,
+        multiple=True,
+        help="Deny every GPU to this cgroup, such as user.slice. See `gpuledger fence`.",
+    ),
+    setting(
+        "--gpu-ids", metavar="LIST", type=options.LIST, help="Manage only these: UUIDs or indexes."
+    ),
+    setting(
+        "--resources",
+        metavar="TEXT",
+        type=parsed_by(grammar.parse_resources),
+        help="Override what is found, as in 'cpus:60;mem:480000;gpus:6;gpus(vision):2'.",
+    ),
+    setting(
+        "--attributes",
+        metavar="TEXT",
+        type=parsed_by(grammar.parse_attributes),
+        help="For claims to select on, as in 'rack:r4;cuda:12.10'.",
+    ),
+    setting(
+        "--topology", type=_FILE, help="Take the links from saved `nvidia-smi topo -m` output."
+    ),
+    setting(
+        "--hook",
+        metavar="PROGRAM",
+        type=click.Path(exists=True, dir_okay=False, executable=True, resolve_path=True),
+        multiple=True,
+        help="A program that adds to the inventory. Several run in the order given.",
+    ),
+    setting(
+        "--hook-timeout", metavar="DURATION", type=_at_least(0.1), default="10s", show_default=True
+    ),
+    setting(
+        "--interval",
+        metavar="DURATION",
+        type=_at_least(0.01),
+        default="2s",
         show_default=True,
-        help="Our root in each cgroup hierarchy.",
+        help="Between looks at the GPUs, and between checks of the rules.",
+    ),
+    setting(
+        "--xid-quiet",
+        metavar="DURATION",
+        type=DURATION,
+        default="10m",
+        show_default=True,
+        help="How long a hardware Xid withholds its GPU.",
     ),
     setting(
         "--socket",

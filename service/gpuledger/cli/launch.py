@@ -45,26 +45,21 @@ async def serve(stack: AsyncExitStack, settings: Settings) -> list[Failure]:
 
 async def agent(stack: AsyncExitStack, settings: Settings) -> list[Failure]:
     endpoint = node_setup.endpoint(settings)
-    node = node_setup.prepare(settings, lenient=False)
-    journal = agent_app.take_over(stack, node.settings)
-    running = await stack.enter_async_context(agent_app.running(node.settings, journal, endpoint))
-    return [running.failure]
+    prepared = await node_setup.prepare(stack, settings, lenient=False)
+    return [(await stack.enter_async_context(agent_app.running(prepared.node, endpoint))).failure]
 
 
 async def up(stack: AsyncExitStack, settings: Settings) -> list[Failure]:
     from gpuledger.cli import service_setup
 
-    node = node_setup.prepare(settings, lenient=True)
-    journal = agent_app.take_over(stack, node.settings)
-    name = node.settings.node
+    prepared = await node_setup.prepare(stack, settings, lenient=True)
+    name = prepared.node.name
     service = await service_setup.start(stack, settings, Caller(f"agent@{name}", "agent", name))
     await _unless_failed(service.ready.wait(), [service.failure])
-    running = await stack.enter_async_context(
-        agent_app.running(node.settings, journal, service.private)
-    )
+    running = await stack.enter_async_context(agent_app.running(prepared.node, service.private))
     failures = [service.failure, running.failure]
     await _unless_failed(running.in_step.wait(), failures)
-    welcome.print_welcome(node, service.url, service.database, settings["data_dir"])
+    welcome.print_welcome(prepared, service.url, service.database, settings["data_dir"])
     return failures
 
 

@@ -26,6 +26,12 @@ _SECTIONS = {
         "up": "daemons",
         "serve": "daemons",
         "agent": "daemons",
+        "doctor": "doctor",
+        "node": "nodes",
+        "cordon": "nodes",
+        "uncordon": "nodes",
+        "drain": "nodes",
+        "fence": "fence",
         "token": "tokens",
         "db": "db",
     },
@@ -44,7 +50,7 @@ class _Commands(click.Group):
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         for title, names in _SECTIONS.items():
             with formatter.section(title):
-                formatter.write_dl([(n.ljust(7), _load(n).get_short_help_str(68)) for n in names])
+                formatter.write_dl([(n.ljust(8), _load(n).get_short_help_str(68)) for n in names])
 
     def invoke(self, ctx: click.Context) -> Any:
         try:

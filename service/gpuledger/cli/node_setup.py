@@ -2,71 +2,115 @@
 
 import logging
 import os
+from contextlib import AsyncExitStack
+from datetime import timedelta
 from typing import Any, NamedTuple
 
 import click
 
-from gpuledger.agent.app import Settings
+from gpuledger.agent import app, hardware
 from gpuledger.agent.cgroups import choice
-from gpuledger.agent.discovery import cards, nvml, simulated, smi_xml
+from gpuledger.agent.cgroups.cgroup import Cgroup
+from gpuledger.agent.cgroups.fence import Fence
+from gpuledger.agent.discovery import topology
+from gpuledger.agent.discovery.inventory import Overrides
+from gpuledger.agent.discovery.nvml import Nvml
+from gpuledger.agent.discovery.simulated import Simulated
+from gpuledger.agent.discovery.smi_xml import SmiDump
+from gpuledger.agent.discovery.survey import Source
 from gpuledger.agent.errors import CannotEnforce, CannotStart, NoGpus
+from gpuledger.agent.hardware import Hardware
+from gpuledger.agent.journal import Journal
 from gpuledger.cli import connect, places
 from gpuledger.client.endpoint import Endpoint
-from gpuledger.core.requests import Inventory
 
 STAND_INS = 8
+
+Settings = dict[str, Any]
 
 logger = logging.getLogger(__name__)
 
 
-class Node(NamedTuple):
-    settings: Settings
+class Prepared(NamedTuple):
+    node: app.Node
     why_simulated: str | None
     why_unenforced: str | None
 
 
-def prepare(settings: dict[str, Any], *, lenient: bool) -> Node:
+async def prepare(stack: AsyncExitStack, settings: Settings, *, lenient: bool) -> Prepared:
     """`up` is lenient: it goes on without a GPU or without root, and says so."""
-    inventory, why_simulated = _discover(settings, lenient)
-    inventory = cards.with_device_nodes(inventory)
-    wanted, name = settings["enforce"], settings["cgroup"]
-    why_unenforced = "you gave --enforce none" if wanted == "none" else None
-    try:
-        root = choice.choose(wanted, name, inventory)
-    except CannotEnforce as error:
-        if not (lenient and wanted == "auto"):
-            way_out = "to keep the ledger without enforcing it, give --enforce none"
-            raise CannotStart(f"cannot enforce: {error}; {way_out}") from None
-        root, why_unenforced = choice.choose("none", name, inventory), str(error)
-
-    node = settings["node"]
-    facts = {"node": node, "gpus": len(inventory.gpus), "simulated": bool(why_simulated)}
+    name = settings["node"]
+    journal = app.take_over(stack, name, settings["data_dir"], settings["socket"])
+    found, why_simulated = await _discover(stack, settings, journal, lenient)
+    root, why_unenforced = _enforcement(settings, found, lenient)
+    facts = {"node": name, "gpus": len(found.inventory.gpus), "simulated": bool(why_simulated)}
     logger.info("found the GPUs", extra={**facts, "enforcement": root.enforcement})
     if why_unenforced:
         logger.warning("nothing is enforced", extra={"reason": why_unenforced})
-    prepared = Settings(
-        node, settings["data_dir"], settings["socket"], inventory, root, settings["grace"]
-    )
-    return Node(prepared, why_simulated, why_unenforced)
+
+    fences = [Fence.for_agent(cgroup, root) for cgroup in settings["fence"]]
+    for fence in fences:
+        fence.let_rise()
+        fence.keep_up(found.rules())
+        logger.info("fenced", extra={"cgroup": fence.directory})
+    timing = settings["grace"], settings["interval"]
+    node = app.Node(name, settings["socket"], journal, found, root, fences, *timing)
+    return Prepared(node, why_simulated, why_unenforced)
 
 
-def endpoint(settings: dict[str, Any]) -> Endpoint:
+def endpoint(settings: Settings) -> Endpoint:
     file, ca_file = settings["token_file"], settings["ca_file"]
     token = places.read_token(file) if file else os.environ.get("GPULEDGER_TOKEN", "").strip()
     return connect.service(settings["url"], token, ca_file and str(ca_file), settings["data_dir"])
 
 
-def _discover(settings: dict[str, Any], lenient: bool) -> tuple[Inventory, str | None]:
-    count, file = settings["simulate"], settings["inventory"]
+async def _discover(
+    stack: AsyncExitStack, settings: Settings, journal: Journal, lenient: bool
+) -> tuple[Hardware, str | None]:
+    name, count, file = settings["node"], settings["simulate"], settings["inventory"]
+    links = settings["topology"] and topology.read(settings["topology"])
+    overrides = Overrides(
+        settings["resources"] or (), settings["attributes"] or {}, settings["gpu_ids"], links
+    )
+    chosen = hardware.Settings(
+        name,
+        settings["data_dir"],
+        overrides,
+        settings["hook"],
+        settings["hook_timeout"],
+        timedelta(seconds=settings["xid_quiet"]),
+    )
+
+    async def start(source: Source) -> Hardware:
+        found = Hardware(source, chosen, journal)
+        stack.push_async_callback(found.close)
+        await found.start(has_tasks=bool(journal.records(Cgroup("none"))))
+        return found
+
     if count is not None and file:
         raise click.UsageError("give --simulate or --inventory, not both")
     if file:
-        return smi_xml.inventory(file), f"from {file.name}"
+        return await start(SmiDump(file)), f"from {file.name}"
     if count is not None:
-        return simulated.inventory(settings["node"], count), "as you asked"
+        return await start(Simulated(name, count)), "as you asked"
     try:
-        return nvml.inventory(), None
-    except NoGpus:
+        return await start(Nvml()), None
+    except NoGpus as error:
         if not lenient:
-            raise
-        return simulated.inventory(settings["node"], STAND_INS), "this machine has no NVIDIA GPU"
+            raise CannotStart(
+                f"{error}; to go on without, give --simulate N, which may be 0"
+            ) from None
+    return await start(Simulated(name, STAND_INS)), "this machine has no NVIDIA GPU"
+
+
+def _enforcement(settings: Settings, found: Hardware, lenient: bool) -> tuple[Cgroup, str | None]:
+    wanted, name = settings["enforce"], settings["cgroup"] or choice.DEFAULT_NAME
+    try:
+        name = choice.root_name(settings["cgroup"])
+        root = choice.choose(wanted, name, found.rules(), found.inventory.gpus)
+    except CannotEnforce as error:
+        if wanted != "none" and not (lenient and wanted == "auto"):
+            way_out = "to keep the ledger without enforcing it, give --enforce none"
+            raise CannotStart(f"cannot enforce: {error}; {way_out}") from None
+        return choice.choose("none", name, found.rules(), ()), str(error)
+    return root, "you gave --enforce none" if wanted == "none" else None

@@ -1,6 +1,8 @@
 """Options that several commands share."""
 
+import re
 from collections.abc import Callable
+from decimal import Decimal
 from pathlib import Path
 from typing import Any, TypeVar
 from zoneinfo import ZoneInfo
@@ -9,6 +11,7 @@ import click
 import msgspec
 
 from gpuledger.cli import places
+from gpuledger.core import grammar
 from gpuledger.core.errors import Invalid
 from gpuledger.core.fields import explain
 from gpuledger.core.requests import ClaimRequest
@@ -54,9 +57,34 @@ def body(type_: type[T], **fields: Any) -> T:
         raise click.UsageError(explain(error).replace("`$.", "`")) from None
 
 
-def claim_request(gpus: int | None, gpu_ids: str | None, **fields: Any) -> ClaimRequest:
-    ids = None if gpu_ids is None else gpu_ids.replace(",", " ").split()
-    return body(ClaimRequest, gpus=1 if gpus is None and not ids else gpus, gpu_ids=ids, **fields)
+def claim_request(
+    gpus: int | None,
+    gpu_ids: tuple[str, ...] | None,
+    cpus: str | None,
+    mem: str | None,
+    resources: str | None,
+    attributes: tuple[str, ...],
+    **fields: Any,
+) -> ClaimRequest:
+    amounts = {"cpus": cpus, "mem": mem}
+    wanted = grammar.to_wire(grammar.parse_resources(resources or ""))
+    if "gpus" in wanted:
+        if gpus is not None:
+            raise click.UsageError("give --gpus, or gpus in --resources, not both")
+        gpus = grammar.whole_gpus(*grammar.from_wire({"gpus": wanted.pop("gpus")}))
+    wanted |= grammar.to_wire(
+        grammar.from_wire({k: v for k, v in amounts.items() if v is not None})
+    )
+    # NAME=VALUE is what most people type, and NAME:VALUE is how a node's are given.
+    selected = ";".join(re.sub("^([^:=]*)=", r"\1:", each) for each in attributes)
+    return body(
+        ClaimRequest,
+        gpus=1 if gpus is None and not gpu_ids else gpus,
+        gpu_ids=gpu_ids,
+        resources=wanted,
+        attributes=grammar.parse_attributes(selected),
+        **fields,
+    )
 
 
 def output_format(as_json: bool, as_csv: bool) -> str:
@@ -74,7 +102,25 @@ def _local_zone() -> ZoneInfo:
         return ZoneInfo("UTC")
 
 
+def _cgroup_name(text: str) -> str:
+    name = text.strip("/")
+    if not all(re.fullmatch(r"\w[\w.@-]{0,99}", part, re.ASCII) for part in name.split("/")):
+        raise Invalid(f"{text!r} is not a cgroup's name: use letters, digits, '.', '_' and '-'")
+    return name
+
+
+def _mebibytes(text: str) -> str:
+    found = re.fullmatch(
+        r"([0-9]{1,12}(?:\.[0-9]{1,9})?) ?(?:([mgt])(?:i?b?))?", text.strip().lower()
+    )
+    if not found:
+        raise Invalid(f"{text!r} is not a size, such as 512M or 16G; a bare number is MiB")
+    return str(Decimal(found[1]) * 1024 ** "mgt".index(found[2] or "m"))
+
+
 DURATION = parsed_by(parse_duration)
+CGROUP = parsed_by(_cgroup_name)
+LIST = parsed_by(lambda text: tuple(text.replace(",", " ").split()))
 
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 as_json_or_csv = together(as_json, click.option("--csv", "as_csv", is_flag=True, help="Print CSV."))
@@ -92,7 +138,9 @@ period = together(
 )
 demand = together(
     click.option("--gpus", type=click.IntRange(0), metavar="N", help="How many.  [default: 1]"),
-    click.option("--gpu-ids", metavar="LIST", help="Which ones: UUIDs or indexes, with commas."),
+    click.option(
+        "--gpu-ids", metavar="LIST", type=LIST, help="Which ones: UUIDs or indexes, with commas."
+    ),
     click.option("--share", type=float, metavar="PART", help="A part of one GPU, such as 0.25."),
     click.option(
         "--model",
@@ -100,6 +148,19 @@ demand = together(
         metavar="NAME",
         multiple=True,
         help="Such as a100; repeat to allow several.",
+    ),
+    click.option("--cpus", metavar="N", help="CPUs, to thousandths. The kernel holds it to them."),
+    click.option(
+        "--mem", metavar="SIZE", type=parsed_by(_mebibytes), help="Memory, such as 16G, likewise."
+    ),
+    click.option("--resources", metavar="TEXT", help="Any others, as in 'disk:5000;ports:2'."),
+    click.option(
+        "--attributes",
+        "--attribute",
+        "attributes",
+        metavar="NAME:VALUE",
+        multiple=True,
+        help="Only on a node that has it.",
     ),
     click.option("--task", metavar="ID", help="A name for the work. Several workers can share it."),
     click.option("--worker", metavar="ID", help="Which of the task's workers this is."),

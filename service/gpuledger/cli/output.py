@@ -2,7 +2,7 @@
 
 import csv
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from datetime import datetime
 from typing import IO
 from zoneinfo import ZoneInfo
@@ -10,7 +10,9 @@ from zoneinfo import ZoneInfo
 import msgspec
 
 from gpuledger.core.answers import Step
+from gpuledger.core.readings import Reading
 from gpuledger.core.records import Gap
+from gpuledger.core.times import show_duration
 
 WIDEST_COLUMN = 48  # a longer cell pushes its own line out, and not all the others
 
@@ -150,3 +152,19 @@ def _width(text: str) -> int:
     from rich.cells import cell_len
 
     return cell_len(text)
+
+
+def readings(gpus: Sequence[Reading]) -> list[str]:
+    """Utilisation, memory, power, temperature and age, over several GPUs. Unknown is blank."""
+
+    def over(name: str, combine: Callable[[list[float]], float], form: str) -> str:
+        known = [value for gpu in gpus if (value := getattr(gpu, name)) is not None]
+        return form.format(combine(known)) if known else ""
+
+    figures = [
+        over("utilisation", lambda values: sum(values) / len(values), "{:.0f}%"),
+        over("memory_used_mib", sum, "{:,.0f} MiB"),
+        over("power_watts", sum, "{:.0f} W"),
+        over("temperature_c", max, "{:.0f} C"),
+    ]
+    return [*figures, show_duration(max(gpu.age_seconds for gpu in gpus)) if any(figures) else ""]

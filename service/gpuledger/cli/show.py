@@ -5,9 +5,19 @@ from zoneinfo import ZoneInfo
 import click
 
 from gpuledger.cli import claims, connect, options
-from gpuledger.cli.output import model_of, moment, print_fields, print_json, print_steps, say
+from gpuledger.cli.output import (
+    model_of,
+    moment,
+    print_fields,
+    print_json,
+    print_steps,
+    readings,
+    say,
+)
 from gpuledger.client.endpoint import route
 from gpuledger.core.answers import Steps
+from gpuledger.core.grammar import to_text
+from gpuledger.core.times import show_duration
 from gpuledger.core.views import ClaimView
 
 
@@ -50,9 +60,35 @@ def print_claim(claim: ClaimView, zone: ZoneInfo) -> None:
             "node": claim.node,
             **(gpus or {"GPUs": "none"}),
             "share": claim.share if claim.share < 1 else None,
+            "resources": to_text(claim.resources),
+            "limits": " and ".join(claim.limits),
             "enforcement": claim.enforcement or "none: it is not assigned",
             "ends": ends and moment(ends, zone),
             "program": claim.program,
             "exit status": claim.exit_status,
+            "stuck": claim.stuck,
+            **_usage(claim),
         }
     )
+
+
+def _usage(claim: ClaimView) -> dict[str, str]:
+    found, now = {}, claim.usage
+    if now:
+        *figures, age = readings(now.gpus)
+        found["GPU use"] = age and f"{', '.join(filter(None, figures))} ({age} ago)"
+    if now and now.mem_rss_bytes is not None:
+        cpu = show_duration((now.cpus_user_time_secs or 0) + (now.cpus_system_time_secs or 0))
+        memory, age = now.mem_rss_bytes / 2**20, show_duration(now.age_seconds)
+        found["host use"] = f"{cpu} of CPU, {memory:,.0f} MiB resident ({age} ago)"
+    if summary := claim.summary or (now and now.so_far):
+        energy = summary.energy_joules and summary.energy_joules / 3600
+        forms = {
+            "mean utilisation {:.0f}%": summary.mean_utilisation,
+            "peak memory {:,.0f} MiB": summary.peak_memory_mib,
+            "energy {:,.2f} Wh": energy,
+        }
+        found["in all"] = ", ".join(
+            f.format(value) for f, value in forms.items() if value is not None
+        )
+    return found

@@ -9,12 +9,37 @@ import click
 import msgspec
 
 from gpuledger.cli import connect, options
-from gpuledger.cli.output import Csv, count, doubt, model_of, moment, print_json, print_table, say
+from gpuledger.cli.output import (
+    Csv,
+    count,
+    doubt,
+    model_of,
+    moment,
+    print_json,
+    print_table,
+    readings,
+    say,
+)
 from gpuledger.client.endpoint import route
 from gpuledger.core.times import show_duration
 from gpuledger.core.views import ClaimView, Fleet, GpuView
 
-_HEADERS = ("GPU", "MODEL", "STATE", "OWNER", "CLAIM", "TASK", "HELD", "LEFT", "NOTE")
+_HEADERS = (
+    "GPU",
+    "MODEL",
+    "STATE",
+    "OWNER",
+    "CLAIM",
+    "TASK",
+    "HELD",
+    "LEFT",
+    "UTIL",
+    "MEMORY",
+    "POWER",
+    "TEMP",
+    "AGE",
+    "NOTE",
+)
 _GPU_COLUMNS = ("node", "index", "uuid", "model", "simulated", "state", "reason")
 _CLAIM_COLUMNS = ("task", "owner", "project", "share", "enforcement", "reserved_at", "expires_at")
 
@@ -59,6 +84,7 @@ def _row(gpu: GpuView, holders: list[ClaimView], now: datetime) -> list[str | No
     taken = sum(claim.share for claim in holders)
     notes = [
         gpu.reason,
+        gpu.project and f"set aside for {gpu.project}",
         f"{taken:.3g} taken" if any(claim.share < 1 for claim in holders) else None,
         "not enforced" if any(claim.enforcement == "none" for claim in holders) else None,
     ]
@@ -73,6 +99,7 @@ def _row(gpu: GpuView, holders: list[ClaimView], now: datetime) -> list[str | No
         show_duration((max(ends) - now).total_seconds())
         if ends and len(ends) == len(holders)
         else None,
+        *readings([gpu.usage] if gpu.usage else []),
         "; ".join(filter(None, notes)),
     ]
 
@@ -90,6 +117,8 @@ def _remarks(fleet: Fleet, zone: ZoneInfo) -> Iterator[str]:
         yield f"Nothing is enforced on {_few(unenforced, 3)}."
     if silent := [node.name for node in fleet.nodes if node.silent]:
         yield f"Silent, so what is shown of it is unconfirmed: {_few(silent, 3)}"
+    for node in fleet.nodes:
+        yield from (f"{node.name}: {warning}" for warning in node.warnings)
     for gap in fleet.unconfirmed:
         yield f"Unconfirmed: {doubt(gap, zone)}."
     if fleet.breaks:

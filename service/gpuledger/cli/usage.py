@@ -38,7 +38,7 @@ def usage(
     as_json: bool,
     as_csv: bool,
 ) -> None:
-    """GPU-hours held, and the assigned part of them.
+    """GPU-hours held, with the assigned and the busy part.
 
     \b
     gpuledger usage --from 2026-11-01 --to 2026-12-01 --by project,day --csv
@@ -52,7 +52,7 @@ def usage(
     if form == "json":
         _print_json(report, batches)
     elif form == "csv":
-        columns = [*report.by, "gpu_hours", "assigned_gpu_hours"]
+        columns = [*report.by, "gpu_hours", "assigned_gpu_hours", "busy_gpu_hours"]
         table = Csv([*columns, "from", "to", "tz", "position"], zone)
         about = (report.start, report.end, report.tz, report.position)
         for rows in batches:
@@ -76,13 +76,13 @@ def _print_json(report: Usage, batches: Iterable[list[UsageRow]]) -> None:
 
 def _print_table(report: Usage, batches: Iterable[list[UsageRow]], zone: ZoneInfo) -> None:
     say(f"From {clock(report.start, zone)} to {clock(report.end, zone)} ({zone.key})")
-    table = Table(*(key.upper() for key in report.by), "GPU-HOURS", "ASSIGNED", numbers=2)
+    table = Table(*(key.upper() for key in report.by), "GPU-HOURS", "ASSIGNED", "BUSY", numbers=3)
     held = assigned = 0.0
     for rows in batches:
         table.print(
             [
                 *(getattr(row, key) or "-" for key in report.by),
-                *_hours(row.gpu_hours, row.assigned_gpu_hours),
+                *_hours(row.gpu_hours, row.assigned_gpu_hours, row.busy_gpu_hours),
             ]
             for row in rows
         )
@@ -98,5 +98,5 @@ def _print_table(report: Usage, batches: Iterable[list[UsageRow]], zone: ZoneInf
     say(f"  {window}--tz {zone.key} --by {','.join(report.by) or ','} --as-of {report.position}")
 
 
-def _hours(*amounts: float) -> list[str]:
-    return ["<0.01" if 0 < amount < 0.005 else f"{amount:,.2f}" for amount in amounts]
+def _hours(*amounts: float | None) -> list[str]:
+    return ["-" if a is None else "<0.01" if 0 < a < 0.005 else f"{a:,.2f}" for a in amounts]

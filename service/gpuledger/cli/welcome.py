@@ -7,23 +7,25 @@ import sys
 from pathlib import Path
 
 from gpuledger.cli import places
-from gpuledger.cli.node_setup import Node
+from gpuledger.cli.node_setup import Prepared
 from gpuledger.cli.output import count, print_fields, say
 
 
-def print_welcome(node: Node, url: str, database: str, data_dir: Path) -> None:
-    settings = node.settings
-    gpus = count(len(settings.inventory.gpus), "simulated GPU" if node.why_simulated else "GPU")
+def print_welcome(prepared: Prepared, url: str, database: str, data_dir: Path) -> None:
+    node = prepared.node
+    gpus = count(
+        len(node.hardware.inventory.gpus), "simulated GPU" if prepared.why_simulated else "GPU"
+    )
     token_is_set = os.environ.get("GPULEDGER_ADMIN_TOKEN", "").strip()
     say("gpuledger is up.")
     say()
     print_fields(
         {
-            "node": f"{settings.node}, {gpus}"
-            + (f" ({node.why_simulated})" if node.why_simulated else ""),
-            "enforcement": f"none. NOTHING IS ENFORCED: {node.why_unenforced}"
-            if node.why_unenforced
-            else settings.root.enforcement,
+            "node": f"{node.name}, {gpus}"
+            + (f" ({prepared.why_simulated})" if prepared.why_simulated else ""),
+            "enforcement": f"none. NOTHING IS ENFORCED: {prepared.why_unenforced}"
+            if prepared.why_unenforced
+            else node.root.enforcement,
             "ledger": database,
             "REST": f"{url} (see /openapi.json)",
             "admin token": "GPULEDGER_ADMIN_TOKEN"
@@ -35,7 +37,7 @@ def print_welcome(node: Node, url: str, database: str, data_dir: Path) -> None:
     say("In another terminal, try:")
     say()
     for name, value, default in (
-        ("SOCKET", settings.socket, places.default_socket()),
+        ("SOCKET", node.socket, places.default_socket()),
         ("DATA_DIR", data_dir, places.default_data_dir()),
     ):
         if value != default:

@@ -7,14 +7,12 @@ because the agent watches the child.
 
 import errno
 import os
-import shutil
 import signal
 import sys
 import threading
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from time import monotonic
 from typing import NoReturn
 
 import msgspec
@@ -28,17 +26,14 @@ from gpuledger.client.blocking import Client
 from gpuledger.client.endpoint import Endpoint, route
 from gpuledger.client.errors import CallFailed, Refused, Unreachable
 from gpuledger.core.errors import Refusal
+from gpuledger.core.grammar import to_text
 from gpuledger.core.views import ClaimView
 
 OUR_FAILURE, CANNOT_RUN, NOT_FOUND = 125, 126, 127
 START_SECONDS = 30
-EMPTYING_SECONDS = 60
 
 
 def run(start: Start, command: Sequence[str]) -> int:
-    if shutil.which(command[0], os.F_OK) is None:  # a slip of the finger makes no claim
-        _say(f"{command[0]}: command not found")
-        return NOT_FOUND
     if (socket := places.agent_socket()) is None:
         _say(NO_AGENT)
         return OUR_FAILURE
@@ -74,14 +69,19 @@ def _become(agent: Endpoint, start: Start, command: Sequence[str], news: int) ->
             pipe.write(msgspec.json.encode((started.claim.id, started.command)))
         if started.claim.enforcement == "none":
             _say("nothing is enforced on this node: only CUDA_VISIBLE_DEVICES is set")
+        elif unheld := {key.partition("(")[0] for key in started.claim.resources} & {
+            "cpus",
+            "mem",
+        } - {*started.claim.limits}:
+            _say(f"this node cannot enforce {' or '.join(sorted(unheld))}: it is only booked")
         for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
             signal.signal(ignored_by_python, signal.SIG_DFL)
         os.execvpe(command[0], list(command), _environment(started.claim))
     except (CallFailed, Refusal) as error:
         _say(str(error))
     except OSError as error:
-        _say(f"{command[0]}: {error.strerror}")
         status = NOT_FOUND if error.errno == errno.ENOENT else CANNOT_RUN
+        _say(f"{command[0]}: {'command not found' if status == NOT_FOUND else error.strerror}")
     finally:
         os._exit(status)
 
@@ -91,11 +91,16 @@ def _environment(claim: ClaimView) -> dict[bytes, bytes]:
     pairs = (
         entry.partition(b"=") for entry in Path("/proc/self/environ").read_bytes().split(b"\0")
     )
+    nodes = (node for gpu in claim.gpus for node in (gpu.device, *gpu.other_devices) if node)
     ours = {
-        "CUDA_VISIBLE_DEVICES": ",".join(gpu.uuid for gpu in claim.gpus),
+        # One id that CUDA does not know would hide all that follow it.
+        "CUDA_VISIBLE_DEVICES": ",".join(
+            g.uuid for g in claim.gpus if g.uuid[:4] in ("GPU-", "MIG-")
+        ),
         "GPULEDGER_CLAIM": claim.id,
         "GPULEDGER_TASK": claim.task,
-        "GPULEDGER_DEVICES": ",".join(gpu.device for gpu in claim.gpus if gpu.device),
+        "GPULEDGER_DEVICES": ",".join(dict.fromkeys(nodes)),
+        "GPULEDGER_GRANTED": to_text(claim.resources),
     }
     given = {name: value for name, _, value in pairs if name}
     return given | {name.encode(): value.encode() for name, value in ours.items()}
@@ -138,11 +143,9 @@ class _Watcher(threading.Thread):
             return
         client = Client(self._agent, protocol.EXIT_REPLY_SECONDS + 0.5)
         path, report = route(protocol.EXIT, self._claim), Exit(self._command, program, status)
-        deadline = monotonic() + EMPTYING_SECONDS
         try:
             while (exited := client.call("POST", path, Exited, report)).outcome == "emptying":
-                if monotonic() > deadline or signal.sigpending() & signals.PASSED_ON:
-                    _say(f"claim {self._claim} keeps its GPUs until its last process is gone")
+                if signal.sigpending() & signals.PASSED_ON:
                     break
         except Refused:
             return  # it was released before we could tell
@@ -151,6 +154,8 @@ class _Watcher(threading.Thread):
             return
         if exited.warning:
             self._warn(exited.warning)
+        if exited.outcome in ("emptying", "stuck"):
+            _say(f"claim {self._claim} keeps its GPUs until its last process is gone")
         if exited.outcome == "deferred":
             _say(f"the service is down; the agent will see to claim {self._claim} when it is back")
 

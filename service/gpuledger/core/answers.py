@@ -44,6 +44,7 @@ class Holding(Struct, frozen=True):
     released_by: str | None
     release_reason: ReleaseReason | None
     note: str | None
+    mean_utilisation: float | None
     unconfirmed: list[Gap]
 
 
@@ -87,7 +88,7 @@ class Steps(Struct, frozen=True):
 class Holder(ClaimView, frozen=True):
     """A claim as it stood at the time asked about. `steps` are of its whole life."""
 
-    steps: list[Step]
+    steps: tuple[Step, ...] = ()
 
 
 class Who(Struct, frozen=True):
@@ -104,7 +105,7 @@ class Who(Struct, frozen=True):
 
 
 class UsageRow(Struct, frozen=True):
-    """Only the keys named in `by` are present."""
+    """Only the keys named in `by` are present. Busy hours are of finished, measured claims."""
 
     owner: str | UnsetType = UNSET
     project: str | UnsetType | None = UNSET
@@ -114,6 +115,7 @@ class UsageRow(Struct, frozen=True):
     month: str | UnsetType = UNSET
     gpu_hours: float = 0.0
     assigned_gpu_hours: float = 0.0
+    busy_gpu_hours: float | None = None
 
 
 class Usage(Struct, frozen=True, rename={"start": "from", "end": "to"}):

@@ -5,7 +5,7 @@ from msgspec.structs import replace
 from gpuledger.core import events as ev
 from gpuledger.core.events import Event
 from gpuledger.core.keys import Key
-from gpuledger.core.records import Break, Claim, Hold, Node, Token
+from gpuledger.core.records import Break, Claim, Hold, Node, Outsider, Token
 from gpuledger.core.state import State
 
 BREAKS_KEPT = 20
@@ -27,6 +27,19 @@ def apply(state: State, event: Event) -> Claim | None:
             state.put_node(replace(state.nodes[fact.node], silent_since=event.occurred_at))
         case ev.NodeReturned():
             state.put_node(replace(state.nodes[fact.node], silent_since=None))
+        case ev.NodeRemoved():
+            state.remove_node(fact.node)
+        case ev.CordonFact():
+            reason = fact.reason if isinstance(fact, ev.CordonPlaced) else None
+            if fact.gpu:
+                state.set_gpu_cordon(fact.gpu, reason)
+            else:
+                state.put_node(replace(state.nodes[fact.node], cordon=reason))
+        case ev.GpuUsedOutside():
+            node = state.nodes[fact.node]
+            others = (outsider for outsider in node.outsiders if outsider.gpu != fact.gpu)
+            these = (Outsider(fact.gpu, user, user in fact.unclaimed) for user in fact.users)
+            state.put_node(replace(node, outsiders=(*others, *these)))
         case ev.HoldPlaced():
             state.add_hold(
                 Hold(fact.claim, fact.node, fact.gpus, fact.supervisor, fact.reason, fact.forced)
@@ -44,7 +57,13 @@ def apply(state: State, event: Event) -> Claim | None:
         case ev.LogBroken():
             state.breaks.append(Break(fact.witness, fact.position, fact.hash, event.time))
             del state.breaks[:-BREAKS_KEPT]
-        case ev.LeaderStarted() | ev.ClockMarked() | ev.GpuDuplicated():
+        case (
+            ev.LeaderStarted()
+            | ev.ClockMarked()
+            | ev.GpuDuplicated()
+            | ev.GpuFaulted()
+            | ev.GpuRecovered()
+        ):
             pass  # on record for people; the state already follows from other events
         case _:
             raise TypeError(f"no rule to apply {event.type}")
@@ -70,6 +89,7 @@ def advance(claim: Claim | None, event: Event) -> Claim:
             reserved_at=event.occurred_at,
             deadline=fact.deadline,
             expires_at=fact.expires_at,
+            resources=fact.resources,
         )
     if claim is None:
         raise TypeError(f"{event.type} at position {at} has no claim to change")
@@ -82,6 +102,8 @@ def advance(claim: Claim | None, event: Event) -> Claim:
                 released_at=event.occurred_at,
                 release_reason=fact.reason,
                 note=fact.note,
+                stuck=None,
+                summary=fact.summary,
                 exit_status=claim.exit_status if fact.exit_status is None else fact.exit_status,
             )
         case ev.ClaimAssigned():
@@ -94,6 +116,7 @@ def advance(claim: Claim | None, event: Event) -> Claim:
                 enforcement=fact.enforcement,
                 supervisor=fact.supervisor,
                 program=fact.program,
+                limits=fact.limits,
                 expires_at=fact.expires_at,
             )
         case ev.ClaimExtended():
@@ -102,6 +125,13 @@ def advance(claim: Claim | None, event: Event) -> Claim:
             return replace(
                 claim, position=at, state="releasing", release_reason=fact.reason, note=fact.note
             )
+        case ev.ClaimIncident(kind="stuck"):
+            reason = claim.release_reason or "exited"
+            return replace(
+                claim, position=at, state="releasing", release_reason=reason, stuck=fact.detail
+            )
+        case ev.ClaimIncident():
+            return replace(claim, position=at)
         case ev.ClaimRenumbered():
             return replace(claim, position=at, gpus=fact.gpus)
         case ev.ClaimCommandEnded():
@@ -126,9 +156,11 @@ def _apply_to_claim(state: State, event: Event, fact: ev.ClaimFact) -> Claim:
 
 def _registered(node: Node | None, fact: ev.NodeRegistered) -> Node:
     return replace(
-        node or Node(fact.node, (), {}, {}),
+        node or Node(fact.node, (), (), {}),
         gpus=fact.gpus,
-        resources_milli=fact.resources_milli,
+        resources=fact.resources,
+        links=fact.links,
+        warnings=fact.warnings,
         attributes=fact.attributes,
         driver=fact.driver,
     )

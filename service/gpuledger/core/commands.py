@@ -43,6 +43,11 @@ class EndCommand(Command, frozen=True):
     request: rq.CommandReport
 
 
+class NoteIncident(Command, frozen=True):
+    claim: str
+    request: rq.IncidentReport
+
+
 class Expire(Command, frozen=True):
     pass
 
@@ -52,8 +57,21 @@ class RegisterNode(Command, frozen=True):
     inventory: rq.Inventory
 
 
+class SetCordon(Command, frozen=True):
+    target: str
+    request: rq.CordonRequest
+    on: bool
+
+
+class RemoveNode(Command, frozen=True):
+    node: str
+    force: bool = False
+    reason: str | None = None
+
+
 class Heartbeat(Command, frozen=True):
     node: str
+    outside: rq.Outside | None = None
 
 
 class MarkSilent(Command, frozen=True):

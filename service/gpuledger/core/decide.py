@@ -5,7 +5,7 @@ from datetime import datetime
 from typing import Any
 
 from gpuledger.core import commands as cmd
-from gpuledger.core.decisions import claims, nodes, reports, reserve, tokens
+from gpuledger.core.decisions import claims, nodes, reports, reserve, tokens, upkeep
 from gpuledger.core.events import Fact
 from gpuledger.core.state import State
 
@@ -16,6 +16,9 @@ _DECISIONS: dict[type[cmd.Command], Callable[[State, Any, datetime], list[Fact]]
     cmd.Release: claims.release,
     cmd.LiftHold: claims.lift_hold,
     cmd.EndCommand: claims.end_command,
+    cmd.NoteIncident: claims.note_incident,
+    cmd.SetCordon: upkeep.set_cordon,
+    cmd.RemoveNode: upkeep.remove_node,
     cmd.Expire: claims.expire,
     cmd.RegisterNode: nodes.register,
     cmd.Heartbeat: nodes.heartbeat,

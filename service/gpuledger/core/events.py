@@ -8,8 +8,10 @@ from typing import ClassVar
 
 from msgspec import Struct
 
-from gpuledger.core.fields import WHOLE, Enforcement, ReleaseReason, Role
+from gpuledger.core.fields import WHOLE, Enforcement, IncidentKind, Limited, ReleaseReason, Role
+from gpuledger.core.readings import Summary
 from gpuledger.core.records import Gpu
+from gpuledger.core.resources import Resource
 
 FORMAT_VERSION = 1
 
@@ -63,9 +65,11 @@ class NodeRegistered(NodeFact, frozen=True):
 
     type = "node.registered"
     gpus: tuple[Gpu, ...]
-    resources_milli: dict[str, int]
-    attributes: dict[str, str | int | float]
+    resources: tuple[Resource, ...] = ()
+    attributes: dict[str, str | int | float] = {}
     driver: str | None = None
+    links: dict[str, dict[str, str]] = {}
+    warnings: tuple[str, ...] = ()
     added: tuple[str, ...] = ()
     removed: tuple[str, ...] = ()
     changed: tuple[str, ...] = ()
@@ -82,6 +86,45 @@ class NodeSilent(NodeFact, frozen=True):
 
 class NodeReturned(NodeFact, frozen=True):
     type = "node.returned"
+
+
+class NodeRemoved(NodeFact, frozen=True):
+    type = "node.removed"
+    reason: str | None
+
+
+class CordonFact(NodeFact, frozen=True):
+    gpu: str | None  # without one, it is about the whole node
+    reason: str | None
+
+
+class CordonPlaced(CordonFact, frozen=True):
+    type = "cordon.placed"
+
+
+class CordonLifted(CordonFact, frozen=True):
+    type = "cordon.lifted"
+
+
+class GpuFaulted(NodeFact, frozen=True):
+    type = "gpu.faulted"
+    gpu: str
+    problem: str
+    holders: dict[str, str]  # claim -> owner
+
+
+class GpuRecovered(NodeFact, frozen=True):
+    type = "gpu.recovered"
+    gpu: str
+
+
+class GpuUsedOutside(NodeFact, frozen=True):
+    """Who now has compute processes on a GPU outside every task. Empty once nobody has."""
+
+    type = "gpu.used_outside"
+    gpu: str
+    users: tuple[str | None, ...]
+    unclaimed: tuple[str | None, ...]  # those of them who hold no lease on it
 
 
 class GpuDuplicated(NodeFact, frozen=True):
@@ -124,6 +167,7 @@ class ClaimReserved(ClaimFact, frozen=True):
     transient: bool = False
     key: str | None = None
     fingerprint: str | None = None
+    resources: tuple[Resource, ...] = ()
     recovered: bool = False  # the log had lost it, and its agent reported it running
 
 
@@ -133,6 +177,7 @@ class ClaimAssigned(ClaimFact, frozen=True):
     expires_at: datetime | None
     supervisor: str | None = None
     program: str | None = None
+    limits: tuple[Limited, ...] = ()
 
 
 class ClaimExtended(ClaimFact, frozen=True):
@@ -151,6 +196,12 @@ class ClaimCommandEnded(ClaimFact, frozen=True):
     exit_status: int
 
 
+class ClaimIncident(ClaimFact, frozen=True):
+    type = "claim.incident"
+    kind: IncidentKind
+    detail: str
+
+
 class ClaimReleasing(ClaimFact, frozen=True):
     type = "claim.releasing"
     reason: ReleaseReason
@@ -162,6 +213,7 @@ class ClaimReleased(ClaimFact, frozen=True):
     reason: ReleaseReason
     note: str | None = None
     exit_status: int | None = None
+    summary: Summary | None = None
 
 
 class TokenIssued(Fact, frozen=True):
@@ -186,6 +238,12 @@ FACTS: tuple[type[Fact], ...] = (
     NodeConnected,
     NodeSilent,
     NodeReturned,
+    NodeRemoved,
+    CordonPlaced,
+    CordonLifted,
+    GpuFaulted,
+    GpuRecovered,
+    GpuUsedOutside,
     GpuDuplicated,
     HoldPlaced,
     HoldLifted,
@@ -194,6 +252,7 @@ FACTS: tuple[type[Fact], ...] = (
     ClaimExtended,
     ClaimRenumbered,
     ClaimCommandEnded,
+    ClaimIncident,
     ClaimReleasing,
     ClaimReleased,
     TokenIssued,

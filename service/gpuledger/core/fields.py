@@ -44,6 +44,8 @@ Role = Literal["admin", "user", "auditor", "agent"]
 Enforcement = Literal["cgroup-v2", "cgroup-v1", "none"]
 ClaimState = Literal["reserved", "assigned", "releasing", "released"]
 GpuState = Literal["free", "reserved", "assigned", "releasing", "withheld"]
+Limited = Literal["cpus", "mem"]
+IncidentKind = Literal["stuck", "drift"]
 AgentReason = Literal["exited", "not_started", "reboot", "lost"]
 ReleaseReason = Literal["requested", "expired", "forced", AgentReason]
 

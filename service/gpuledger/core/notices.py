@@ -28,6 +28,22 @@ def notices_of(event: Event) -> list[Notice]:
             return [Notice(fact.type, "last heard from", fact.node)]
         case ev.NodeReturned():
             return [Notice(fact.type, "heard from again", fact.node)]
+        case ev.NodeRemoved():
+            return [Notice(fact.type, fact.reason or "", fact.node)]
+        case ev.CordonFact():
+            return [Notice(fact.type, fact.reason or "", fact.node, fact.gpu)]
+        case ev.GpuFaulted():
+            held = "".join(f"; held by {owner} (claim {c})" for c, owner in fact.holders.items())
+            return [Notice(fact.type, fact.problem + held, fact.node, fact.gpu)]
+        case ev.GpuRecovered():
+            return [Notice(fact.type, "it is healthy again", fact.node, fact.gpu)]
+        case ev.GpuUsedOutside():
+            uses = [
+                (user or "owner unknown")
+                + (", with no claim" if user in fact.unclaimed else ", under a lease")
+                for user in fact.users
+            ]
+            return [Notice(fact.type, "; ".join(uses) or "no longer", fact.node, fact.gpu)]
         case ev.GpuDuplicated():
             detail = f"also reported by {', '.join(fact.also_on)}"
             return [Notice(fact.type, detail, fact.node, fact.gpu)]
@@ -48,7 +64,8 @@ def notices_of(event: Event) -> list[Notice]:
 
 def _inventory(fact: ev.NodeRegistered) -> list[Notice]:
     gpus = {gpu.uuid: gpu for gpu in fact.gpus}
-    notices = [Notice(fact.type, f"{len(gpus)} GPUs, driver {fact.driver or 'unknown'}", fact.node)]
+    detail = "; ".join([f"{len(gpus)} GPUs, driver {fact.driver or 'unknown'}", *fact.warnings])
+    notices = [Notice(fact.type, detail, fact.node)]
     notices += [Notice("gpu.removed", "no longer reported", fact.node, u) for u in fact.removed]
     for type_, uuids in (("gpu.added", fact.added), ("gpu.changed", fact.changed)):
         for gpu in filter(None, map(gpus.get, uuids)):
@@ -79,6 +96,8 @@ def claim_detail(fact: ev.Fact) -> str:
             return "now index " + ", ".join(str(gpu.index) for gpu in fact.gpus)
         case ev.ClaimCommandEnded():
             return f"{fact.program}, exit status {fact.exit_status}"
+        case ev.ClaimIncident():
+            return f"{fact.kind}: {fact.detail}"
         case ev.ClaimReleasing():
             return fact.reason + (f": {fact.note}" if fact.note else "")
         case ev.ClaimReleased():

@@ -1,6 +1,7 @@
 """Best fit: which node and which GPUs. The policy reads the stock and never writes."""
 
 import re
+from collections.abc import Callable, Iterator
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -16,9 +17,13 @@ class Demand(Struct, frozen=True):
     share_milli: int = WHOLE
     models: tuple[str, ...] = ()
     node: str | None = None
+    project: str | None = None
 
     def accepts(self, model: Model) -> bool:
         return not self.models or any(_is_called(model, name) for name in self.models)
+
+    def may_have(self, gpu: Gpu) -> bool:
+        return gpu.project in (None, self.project)
 
 
 class Placement(NamedTuple):
@@ -26,12 +31,19 @@ class Placement(NamedTuple):
     gpus: tuple[Gpu, ...]
 
 
-def place(stock: Stock, demand: Demand) -> Placement | None:
-    """The smallest room that holds the demand, all of one model, or None."""
-    if not stock.offers or (demand.node and demand.node not in stock.offers):
-        return None
+def place(stock: Stock, demand: Demand, suits: Callable[[str], bool]) -> Placement | None:
+    """The smallest room that holds the demand, all of one model, on a node that `suits`."""
+    return next((found for found in _candidates(stock, demand) if suits(found.node)), None)
+
+
+def _candidates(stock: Stock, demand: Demand) -> Iterator[Placement]:
+    if demand.node and demand.node not in stock.offers:
+        return
     if demand.count == 0:
-        return Placement(demand.node or next(iter(stock.offers)), ())
+        yield from (
+            Placement(node, ()) for node in ([demand.node] if demand.node else stock.offers)
+        )
+        return
 
     if demand.node:
         on_offer = sorted(rooms(stock.offers[demand.node]), key=repr)
@@ -41,14 +53,19 @@ def place(stock: Stock, demand: Demand) -> Placement | None:
     fitting = [(model, room) for model, room in on_offer if room >= needed]
     if demand.models:
         fitting = [(model, room) for model, room in fitting if demand.accepts(model)]
-    if not fitting:
-        return None
 
-    model, room = min(fitting, key=lambda fit: fit[1])
-    node = demand.node or next(iter(stock.shelves[model][room]))
-    wanted_free = min(room, WHOLE)
-    gpus = [gpu for gpu, free in stock.offers[node] if free == wanted_free and gpu.model == model]
-    return Placement(node, tuple(gpus[: demand.count]))
+    # Whoever asks for a GPU means a whole card, if there is one, and not a MIG slice.
+    for model, room in sorted(fitting, key=lambda fit: (" MIG " in (fit[0] or ""), fit[1])):
+        for node in [demand.node] if demand.node else stock.shelves[model][room]:
+            gpus = [
+                gpu
+                for gpu, free in stock.offers[node]
+                if free == min(room, WHOLE) and gpu.model == model and demand.may_have(gpu)
+            ]
+            if demand.project:
+                gpus.sort(key=lambda gpu: gpu.project is None)  # its own first
+            if len(gpus) >= demand.count:
+                yield Placement(node, tuple(gpus[: demand.count]))
 
 
 @lru_cache(maxsize=4096)

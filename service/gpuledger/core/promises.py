@@ -39,6 +39,8 @@ def _objection(state: State, event: Event) -> str | None:
             return f"node {fact.node} is not registered"
         case ev.HoldPlaced() if fact.claim in state.holds or len(set(fact.gpus)) != len(fact.gpus):
             return f"the GPUs of claim {fact.claim} are held back twice"
+        case ev.NodeRemoved() if fact.node in state.on_node:
+            return f"node {fact.node} still has claims"
         case ev.HoldLifted() if fact.claim not in state.holds:
             return f"claim {fact.claim} has no hold"
     return None

@@ -4,7 +4,9 @@ from datetime import datetime
 
 from msgspec import Struct
 
-from gpuledger.core.fields import ClaimState, Enforcement, ReleaseReason, Role
+from gpuledger.core.fields import ClaimState, Enforcement, Limited, ReleaseReason, Role
+from gpuledger.core.readings import Summary
+from gpuledger.core.resources import Resource
 
 
 class Gpu(Struct, frozen=True, gc=False):
@@ -18,17 +20,35 @@ class Gpu(Struct, frozen=True, gc=False):
     memory_mib: int | None = None
     simulated: bool = False
     problem: str | None = None
+    parent: str | None = None  # the card that a MIG slice is a part of
+    other_devices: tuple[str, ...] = ()
+    project: str | None = None  # for which it is set aside
+
+
+class Outsider(Struct, frozen=True):
+    """A user with compute processes on a GPU outside every task. None is an unknown user."""
+
+    gpu: str
+    user: str | None
+    unclaimed: bool  # no lease of theirs covered it, when it was recorded
 
 
 class Node(Struct, frozen=True):
     name: str
     gpus: tuple[Gpu, ...]
-    resources_milli: dict[str, int]
+    resources: tuple[Resource, ...]
     attributes: dict[str, str | int | float]
     driver: str | None = None
     has_agent: bool = False
     enforcement: Enforcement | None = None
     silent_since: datetime | None = None
+    links: dict[str, dict[str, str]] = {}
+    warnings: tuple[str, ...] = ()
+    cordon: str | None = None
+    outsiders: tuple[Outsider, ...] = ()
+
+    def users_outside(self, uuid: str) -> tuple[str | None, ...]:
+        return tuple(outsider.user for outsider in self.outsiders if outsider.gpu == uuid)
 
 
 class Claim(Struct, frozen=True, gc=False):
@@ -55,6 +75,10 @@ class Claim(Struct, frozen=True, gc=False):
     release_reason: ReleaseReason | None = None
     note: str | None = None
     enforced_at: datetime | None = None  # later than assigned_at, if it was a lease at first
+    resources: tuple[Resource, ...] = ()
+    limits: tuple[Limited, ...] = ()  # those of its resources that the kernel holds it to
+    stuck: str | None = None  # why its agent cannot empty it
+    summary: Summary | None = None
 
     @property
     def uuids(self) -> tuple[str, ...]:

@@ -4,6 +4,8 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
+from gpuledger.core import grammar
+from gpuledger.core.errors import Invalid
 from gpuledger.core.fields import (
     MAX_GPUS_PER_NODE,
     WHOLE,
@@ -12,6 +14,8 @@ from gpuledger.core.fields import (
     Enforcement,
     ExitStatus,
     Hash,
+    IncidentKind,
+    Limited,
     Moment,
     Name,
     NodeName,
@@ -24,12 +28,15 @@ from gpuledger.core.fields import (
     Uuid,
     thousandths,
 )
+from gpuledger.core.readings import ClaimReading, Reading, Summary
+from gpuledger.core.resources import ANYONE, Resource
 
 MAX_RUNNING = 2000  # claims in one report
 
 _PER_NODE = Meta(max_length=MAX_GPUS_PER_NODE)
-Amount = Annotated[float, Meta(ge=0, le=1e12)]
-Attribute = Note | Annotated[int, Meta(ge=-(2**53), le=2**53)] | float
+Value = Note | Annotated[int, Meta(ge=-(2**53), le=2**53)] | float
+Values = Annotated[dict[Name, Value], Meta(max_length=64)]
+Link = Annotated[str, Meta(pattern="^[A-Z0-9]{1,8}$")]
 
 
 class Body(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
@@ -37,12 +44,18 @@ class Body(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
 
 
 class ClaimRequest(Body, frozen=True):
-    """Give `gpus`, `gpu_ids` (UUIDs, or indexes on `node`) or `share` (a part of one GPU)."""
+    """Give `gpus`, `gpu_ids` (UUIDs, or indexes on `node`) or `share` (a part of one GPU).
+
+    `resources` are those besides GPUs, such as `{"cpus": 4, "mem": 8192}`. Only a node with all
+    the `attributes` is chosen.
+    """
 
     gpus: Number | None = None
     gpu_ids: Annotated[tuple[Uuid | Number, ...], _PER_NODE] | None = None
     share: Share | None = None
     models: Annotated[tuple[Name, ...], Meta(max_length=32)] = ()
+    resources: Values = {}
+    attributes: Values = {}
     node: NodeName | None = None
     task: Name | None = None
     worker: Name | Number | None = None
@@ -62,6 +75,9 @@ class ClaimRequest(Body, frozen=True):
                 raise ValueError("`share` is a part of one GPU, so it goes with exactly one")
             if self.share_milli / WHOLE != self.share:
                 raise ValueError("`share` is exact to thousandths: give at most three decimals")
+        for want in _resources(self.resources) if self.resources else ():
+            if want.name == "gpus" or want.role != ANYONE:
+                raise ValueError("`resources` takes no gpus and no roles: give `gpus` or `project`")
         if self.wait:
             raise ValueError("`wait` must be false: this service has no queue")
 
@@ -82,6 +98,7 @@ class AssignRequest(Body, frozen=True):
     enforcement: Enforcement = "none"
     supervisor: Name | None = None
     program: Name | None = None
+    limits: Annotated[tuple[Limited, ...], Meta(max_length=2)] = ()
 
 
 class ExtendRequest(Body, frozen=True):
@@ -89,13 +106,14 @@ class ExtendRequest(Body, frozen=True):
 
 
 class ReleaseRequest(Body, frozen=True):
-    """`force` is for admins, and needs a `reason`. The last three are for the node's agent."""
+    """`force` is for admins, and needs a `reason`. The rest are for the node's agent."""
 
     reason: Note | None = None
     force: bool = False
     cause: AgentReason | None = None
     exit_status: ExitStatus | None = None
     occurred_at: Moment | None = None
+    summary: Summary | None = None
 
     def __post_init__(self) -> None:
         if self.force and not (self.reason or "").strip():
@@ -108,6 +126,17 @@ class LiftRequest(Body, frozen=True):
     def __post_init__(self) -> None:
         if not self.reason.strip():
             raise ValueError("`reason` is empty")
+
+
+class CordonRequest(Body, frozen=True):
+    reason: Note | None = None
+
+
+class IncidentReport(Body, frozen=True):
+    """`stuck`: a killed task will not end. `drift`: its rules were changed, and are restored."""
+
+    kind: IncidentKind
+    detail: Note
 
 
 class CommandReport(Body, frozen=True):
@@ -126,18 +155,24 @@ class GpuReport(Body, frozen=True):
     device: Name | None = None
     simulated: bool = False
     problem: Note | None = None
+    parent: Uuid | None = None
+    other_devices: Annotated[tuple[Name, ...], Meta(max_length=16)] = ()
 
 
 class Inventory(Body, frozen=True):
     gpus: Annotated[tuple[GpuReport, ...], _PER_NODE]
-    resources: Annotated[dict[Name, Amount], Meta(max_length=64)] = {}
-    attributes: Annotated[dict[Name, Attribute], Meta(max_length=64)] = {}
+    resources: Values = {}
+    attributes: Values = {}
     driver: Name | None = None
+    links: Annotated[dict[Uuid, dict[Uuid, Link]], _PER_NODE] = {}
+    warnings: Annotated[tuple[Note, ...], Meta(max_length=64)] = ()
 
     def __post_init__(self) -> None:
+        cards = [gpu for gpu in self.gpus if gpu.minor is not None and not gpu.parent]
         _refuse_repeats("UUID", [gpu.uuid for gpu in self.gpus])
-        _refuse_repeats("minor number", [gpu.minor for gpu in self.gpus if gpu.minor is not None])
+        _refuse_repeats("device", [gpu.device or f"/dev/nvidia{gpu.minor}" for gpu in cards])
         _refuse_repeats("index", self.indexes())
+        _resources(self.resources)
 
     def indexes(self) -> list[int]:
         return [place if gpu.index is None else gpu.index for place, gpu in enumerate(self.gpus)]
@@ -161,15 +196,31 @@ class RunningClaim(Body, frozen=True):
     share: Share = 1.0
     transient: bool = False
     program: Name | None = None
+    resources: Values = {}
+    limits: Annotated[tuple[Limited, ...], Meta(max_length=2)] = ()
+    summary: Summary | None = None
 
     def __post_init__(self) -> None:
         _refuse_repeats("UUID", list(self.gpus))
+        _resources(self.resources)
 
 
 class Checkpoint(Body, frozen=True):
     position: Position
     hash: Hash
     time: Moment | None = None
+
+
+# For each GPU, the users whose compute processes are in no task. Null is an unknown user.
+Outside = Annotated[dict[Uuid, Annotated[tuple[Name | None, ...], Meta(max_length=64)]], _PER_NODE]
+
+
+class HeartbeatReport(Body, frozen=True):
+    """All of it is optional. Without `outside`, what was last said of that stands."""
+
+    outside: Outside | None = None
+    gpus: Annotated[tuple[Reading, ...], _PER_NODE] = ()
+    claims: Annotated[tuple[ClaimReading, ...], Meta(max_length=MAX_RUNNING)] = ()
 
 
 class Report(Body, frozen=True):
@@ -180,6 +231,7 @@ class Report(Body, frozen=True):
     supervisor: Name | None = None
     claims: Annotated[tuple[RunningClaim, ...], Meta(max_length=MAX_RUNNING)] = ()
     seen: Checkpoint | None = None
+    outside: Outside | None = None
 
     def __post_init__(self) -> None:
         _refuse_repeats("claim", [claim.id for claim in self.claims])
@@ -204,3 +256,14 @@ def _refuse_repeats(what: str, values: list[str] | list[int]) -> None:
         if value in seen:
             raise ValueError(f"{what} {value} is listed twice")
         seen.add(value)
+
+
+def _resources(wire: Values) -> tuple[Resource, ...]:
+    try:
+        found = grammar.from_wire(wire)
+        for resource in found:
+            if resource.name == "gpus":
+                grammar.whole_gpus(resource)
+    except Invalid as error:
+        raise ValueError(str(error)) from None
+    return found

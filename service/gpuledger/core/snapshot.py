@@ -23,6 +23,7 @@ class Snapshot(Struct, frozen=True):
     breaks: list[Break]
     keys: list[Key]
     vacancies: Vacancies
+    gpu_cordons: dict[str, str]
 
 
 def interval(state: State) -> int:
@@ -42,6 +43,7 @@ def take(state: State) -> Snapshot:
         breaks=list(state.breaks),
         keys=list(state.keys.remembered(state.time)),
         vacancies=state.vacancies.copy(),
+        gpu_cordons=dict(state.gpu_cordons),
     )
 
 
@@ -50,6 +52,7 @@ def restore(snapshot: Snapshot) -> State:
     state.position, state.time = snapshot.position, snapshot.time
     state.breaks = list(snapshot.breaks)
     state.vacancies = snapshot.vacancies.copy()
+    state.gpu_cordons = dict(snapshot.gpu_cordons)
     for node in snapshot.nodes:
         state.put_node(node)
     for claim in snapshot.claims:

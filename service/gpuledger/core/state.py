@@ -6,6 +6,7 @@ from typing import TypeVar
 
 from gpuledger.core.fields import EPOCH, WHOLE
 from gpuledger.core.keys import Keys
+from gpuledger.core.readings import Readings
 from gpuledger.core.records import Break, Claim, Gpu, Hold, Node, Token
 from gpuledger.core.stock import Model, Offer, Stock, sizes
 from gpuledger.core.vacancies import Vacancies
@@ -24,6 +25,7 @@ class State:
         self.claims: dict[str, Claim] = {}
         self.holds: dict[str, Hold] = {}
         self.tokens: dict[str, Token] = {}
+        self.gpu_cordons: dict[str, str] = {}  # UUID -> reason
         self.breaks: list[Break] = []
         self.keys = Keys()
         self.vacancies = Vacancies()
@@ -40,22 +42,33 @@ class State:
         self._stock = Stock()
         self._stale: dict[str, None] = {}
 
-        # The one thing here that is not from the log: nodes whose agent has yet to tell
-        # the present leader what it runs.
+        # The two things here that are not from the log, and that only the leader has: the nodes
+        # whose agent has yet to tell it what runs there, and what the agents last measured.
         self.awaited: set[str] = set()
+        self.readings = Readings(lambda: 0.0)
 
     def put_node(self, node: Node) -> None:
-        if old := self.nodes.get(node.name):
-            self.node_sizes -= Counter(sizes(old.gpus))
-            self._touch(gpu.uuid for gpu in old.gpus)
-            for gpu in old.gpus:
-                _drop(self.homes, gpu.uuid, node.name)
+        self._unindex(node.name)
         self.nodes[node.name] = node
         self.node_sizes.update(sizes(node.gpus))
         for gpu in node.gpus:
             self.homes.setdefault(gpu.uuid, {})[node.name] = gpu
         self._touch(gpu.uuid for gpu in node.gpus)
         self._stale[node.name] = None
+
+    def remove_node(self, name: str) -> None:
+        self._unindex(name)
+        del self.nodes[name]
+        self.awaited.discard(name)
+        self._stale.pop(name, None)
+        self._stock.update(name, None)
+
+    def set_gpu_cordon(self, uuid: str, reason: str | None) -> None:
+        if reason:
+            self.gpu_cordons[uuid] = reason
+        else:
+            self.gpu_cordons.pop(uuid, None)
+        self._touch([uuid])
 
     def add_claim(self, claim: Claim) -> None:
         self.claims[claim.id] = claim
@@ -112,6 +125,14 @@ class State:
     def claims_on(self, node: str) -> list[Claim]:
         return [self.claims[claim] for claim in self.on_node.get(node, ())]
 
+    def holders_of(self, uuid: str) -> list[Claim]:
+        return [self.claims[claim] for claim in self.holders.get(uuid, ())]
+
+    def unclaimed(self, uuid: str, users: Iterable[str | None]) -> tuple[str | None, ...]:
+        """Those of a GPU's outside users whose processes do not count as a lease's."""
+        lessees = {claim.owner for claim in self.holders_of(uuid) if not claim.supervisor}
+        return tuple(user for user in users if user not in lessees)
+
     def free_milli(self, uuid: str) -> int:
         holders = self.holders.get(uuid)
         return WHOLE - sum(holders.values()) if holders else WHOLE
@@ -127,16 +148,28 @@ class State:
             return f"node {node.name} is silent"
         if node.name in self.awaited:
             return f"waiting for the agent of {node.name} to report"
+        if node.cordon:
+            return f"node {node.name} is cordoned: {node.cordon}"
         return None
 
     def why_withheld(self, node: Node, gpu: Gpu) -> str | None:
         """Why a GPU is not offered, apart from its node being closed or its being taken."""
+        if reason := self.why_unfit(node, gpu):
+            return reason
+        if node.outsiders and (users := self.unclaimed(gpu.uuid, node.users_outside(gpu.uuid))):
+            return f"in use with no claim: {', '.join(user or 'owner unknown' for user in users)}"
+        return None
+
+    def why_unfit(self, node: Node, gpu: Gpu) -> str | None:
+        """Those reasons for which nobody can have it, not even by naming it."""
         uuid = gpu.uuid
         if uuid in self._holds_on:
             hold = next(iter(self._holds_on[uuid].values()))
             return f"claim {hold.claim} may still be running: {hold.reason}"
         if gpu.problem:
             return gpu.problem
+        if cordon := self.gpu_cordons.get(uuid) or self.gpu_cordons.get(gpu.parent or ""):
+            return f"cordoned: {cordon}"
         if gpu.minor is None:
             return "no minor number, so its device cannot be named in a rule"
         if len(self.homes[uuid]) > 1 and (twins := self.live_twins(uuid, node.name)):
@@ -145,6 +178,8 @@ class State:
             holder = self.claims[next(iter(self.holders[uuid]))]
             if holder.node != node.name:
                 return f"still held by claim {holder.id} on {holder.node}"
+        if gpu.parent and gpu.parent in self.holders:  # MIG was switched on under that claim
+            return f"its card is held whole by claim {next(iter(self.holders[gpu.parent]))}"
         return None
 
     def stock(self) -> Stock:
@@ -162,6 +197,13 @@ class State:
             for gpu in node.gpus
             if (free := self.free_milli(gpu.uuid)) > 0 and not self.why_withheld(node, gpu)
         ]
+
+    def _unindex(self, name: str) -> None:
+        if old := self.nodes.get(name):
+            self.node_sizes -= Counter(sizes(old.gpus))
+            self._touch(gpu.uuid for gpu in old.gpus)
+            for gpu in old.gpus:
+                _drop(self.homes, gpu.uuid, name)
 
     def _touch(self, uuids: Iterable[str]) -> None:
         for uuid in uuids:

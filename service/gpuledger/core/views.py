@@ -10,16 +10,22 @@ from gpuledger.core.fields import (
     ClaimState,
     Enforcement,
     GpuState,
+    Limited,
     ReleaseReason,
     Role,
-    from_thousandths,
 )
+from gpuledger.core.grammar import Value, to_wire
+from gpuledger.core.readings import ClaimReading, Reading, Summary
 from gpuledger.core.records import Break, Gap, Gpu, Hold
 from gpuledger.core.state import State
 
 
 class ClaimView(Struct, frozen=True, gc=False):
-    """`enforcement` is null until the claim is assigned. `position` is that of its last change."""
+    """`enforcement` is null until the claim is assigned. `position` is that of its last change.
+
+    `limits` names the resources that the kernel holds it to. `usage` is its newest reading, and
+    `summary` sums up its life once it is released.
+    """
 
     id: str
     task: str
@@ -43,6 +49,11 @@ class ClaimView(Struct, frozen=True, gc=False):
     program: str | None
     exit_status: int | None
     position: int
+    resources: dict[str, Value] = {}
+    limits: tuple[Limited, ...] = ()
+    stuck: str | None = None
+    usage: ClaimReading | None = None
+    summary: Summary | None = None
 
 
 class TaskView(Struct, frozen=True):
@@ -65,6 +76,19 @@ class GpuView(Struct, frozen=True):
     state: GpuState
     reason: str | None
     claims: list[str]
+    parent: str | None
+    other_devices: tuple[str, ...]
+    project: str | None
+    usage: Reading | None
+
+
+class Cordoned(Struct, frozen=True):
+    """A node or one of its GPUs, with the claims that are still on it."""
+
+    node: str
+    gpu: str | None
+    cordon: str | None
+    claims: list[ClaimView]
 
 
 class NodeView(Struct, frozen=True):
@@ -72,13 +96,21 @@ class NodeView(Struct, frozen=True):
 
     name: str
     gpus: list[GpuView]
-    resources: dict[str, int | float]
-    attributes: dict[str, str | int | float]
+    resources: dict[str, Value]
+    attributes: dict[str, Value]
     driver: str | None
     has_agent: bool
     enforcement: Enforcement | None
     silent: bool
     silent_since: datetime | None
+    cordon: str | None
+    links: dict[str, dict[str, str]]
+    warnings: tuple[str, ...]
+
+
+class NodePage(Struct, frozen=True):
+    nodes: list[NodeView]
+    next: str | None
 
 
 class TokenView(Struct, frozen=True):
@@ -134,7 +166,9 @@ class Pulse(Struct, frozen=True):
     interval: float
 
 
-def claim_view(claim: records.Claim) -> ClaimView:
+def claim_view(claim: records.Claim, state: State | None = None) -> ClaimView:
+    """With the `state`, a live claim is shown with its readings."""
+    live = state if claim.state != "released" else None
     return ClaimView(
         id=claim.id,
         task=claim.task,
@@ -158,17 +192,25 @@ def claim_view(claim: records.Claim) -> ClaimView:
         program=claim.program,
         exit_status=claim.exit_status,
         position=claim.position,
+        resources=to_wire(claim.resources) if claim.resources else {},
+        limits=claim.limits,
+        stuck=claim.stuck,
+        usage=live.readings.of_claim(claim.node, claim.id) if live else None,
+        summary=claim.summary,
     )
 
 
 def gpu_view(state: State, node: records.Node, gpu: Gpu) -> GpuView:
-    holders = [state.claims[claim] for claim in state.holders.get(gpu.uuid, ())]
-    here = [claim for claim in holders if claim.node == node.name]
+    here = [claim for claim in state.holders_of(gpu.uuid) if claim.node == node.name]
     reason = state.why_withheld(node, gpu) or state.why_closed(node)
     shown: GpuState = "withheld" if reason else "free"
     for held in ("releasing", "reserved", "assigned"):  # of several sharers, the busiest shows
         if any(claim.state == held for claim in here):
             shown = held
+    trouble = gpu.problem or next((claim.stuck for claim in here if claim.stuck), None)
+    if trouble and here:
+        holders = ", ".join(f"{claim.owner} (claim {claim.id})" for claim in here[:3])
+        shown, reason = "withheld", f"{trouble}; held by {holders}"
     return GpuView(
         uuid=gpu.uuid,
         node=node.name,
@@ -181,6 +223,10 @@ def gpu_view(state: State, node: records.Node, gpu: Gpu) -> GpuView:
         state=shown,
         reason=reason,
         claims=[claim.id for claim in here],
+        parent=gpu.parent,
+        other_devices=gpu.other_devices,
+        project=gpu.project,
+        usage=state.readings.of_gpu(node.name, gpu.uuid),
     )
 
 
@@ -188,14 +234,27 @@ def node_view(state: State, node: records.Node) -> NodeView:
     return NodeView(
         name=node.name,
         gpus=[gpu_view(state, node, gpu) for gpu in node.gpus],
-        resources={name: from_thousandths(milli) for name, milli in node.resources_milli.items()},
+        resources=to_wire(node.resources),
         attributes=node.attributes,
         driver=node.driver,
         has_agent=node.has_agent,
         enforcement=node.enforcement,
         silent=node.silent_since is not None,
         silent_since=node.silent_since,
+        cordon=node.cordon,
+        links=node.links,
+        warnings=node.warnings,
     )
+
+
+def cordoned(state: State, node: str, uuid: str | None) -> Cordoned:
+    claims = [
+        claim
+        for claim in _claims(state, node)
+        if uuid is None or any(uuid in (gpu.uuid, gpu.parent) for gpu in claim.gpus)
+    ]
+    reason = state.gpu_cordons.get(uuid) if uuid else state.nodes[node].cordon
+    return Cordoned(node, uuid, reason, claims)
 
 
 def token_view(token: records.Token) -> TokenView:
@@ -231,4 +290,6 @@ def report_needed(state: State, name: str) -> bool:
 
 
 def _claims(state: State, node: str | None) -> list[ClaimView]:
-    return [claim_view(c) for c in (state.claims_on(node) if node else state.claims.values())]
+    return [
+        claim_view(c, state) for c in (state.claims_on(node) if node else state.claims.values())
+    ]

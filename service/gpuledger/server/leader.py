@@ -3,10 +3,12 @@
 import asyncio
 import logging
 from dataclasses import dataclass
+from time import monotonic
 
 from gpuledger import __version__
 from gpuledger.core.chain import Head
 from gpuledger.core.commands import StartLeading
+from gpuledger.core.readings import Readings
 from gpuledger.core.records import SYSTEM
 from gpuledger.core.requests import Checkpoint
 from gpuledger.server.derived import Derived
@@ -73,6 +75,7 @@ class Leader:
         writer = Writer(appender, await replay(self._database, save=True), self._clock)
         timers = Timers(writer, self._node_timeout)
         writer.state.await_reports()
+        writer.state.readings = Readings(monotonic)
         lost = self._acknowledged
         if lost and await log.holds(self._database, Head(lost.position, bytes.fromhex(lost.hash))):
             lost = None

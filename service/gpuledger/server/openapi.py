@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Sequence
+from types import UnionType
 from typing import Any
 
 import msgspec
@@ -47,9 +48,8 @@ def document(routes: Sequence[Route]) -> Schema:
         summary, _, description = (inspect.getdoc(route.handler) or "").partition("\n\n")
         content: Schema = {route.streams: {}} if route.streams else {}
         if route.reply is not type(None):
-            replies = [
-                t for t in getattr(route.reply, "__args__", [route.reply]) if t is not type(None)
-            ]
+            union = route.reply.__args__ if isinstance(route.reply, UnionType) else [route.reply]
+            replies = [type_ for type_ in union if type_ is not type(None)]
             content["application/json"] = {"schema": schema(replies[0])}
         operation = {
             "operationId": route.handler.__name__,

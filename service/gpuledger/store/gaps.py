@@ -19,13 +19,13 @@ async def by_node(database: Database, nodes: Iterable[str]) -> dict[str, list[Ga
     query = (
         select(notices.c.node, notices.c.type, notices.c.time_us)
         .where(notices.c.node.in_(list(gaps)), notices.c.gpu.is_(None))
-        .where(notices.c.type.in_([ev.NodeSilent.type, ev.NodeReturned.type]))
+        .where(notices.c.type.in_([ev.NodeSilent.type, ev.NodeReturned.type, ev.NodeRemoved.type]))
         .order_by(notices.c.position)
     )
     for node, type_, time_us in await database.fetch(query):
         if type_ == ev.NodeSilent.type:
             gaps[node].append(Gap(from_us(time_us), None, f"node {node} was silent"))
-        elif gaps[node]:
+        elif gaps[node] and gaps[node][-1].end is None:
             silence = gaps[node].pop()
             gaps[node].append(Gap(silence.start, from_us(time_us), silence.reason))
     lost = await lost_stretches(database)

@@ -143,7 +143,8 @@ async def _in_the_life_of(database: Database, gpu: str) -> ColumnElement[bool]:
         else:
             visits[stay.node] = [stay.start_us, stay.end_us]
             spells.append((stay.node, visits[stay.node]))
-    of_its_node = [ev.NodeConnected.type, ev.NodeSilent.type, ev.NodeReturned.type]
+    facts = (ev.NodeConnected, ev.NodeSilent, ev.NodeReturned, ev.CordonPlaced, ev.CordonLifted)
+    of_its_node = [fact.type for fact in (*facts, ev.NodeRemoved)]
     return or_(
         notices.c.gpu == gpu,
         notices.c.type == ev.LogBroken.type,
@@ -152,6 +153,7 @@ async def _in_the_life_of(database: Database, gpu: str) -> ColumnElement[bool]:
                 notices.c.node == node,
                 notices.c.time_us.between(start_us, end_us),
                 notices.c.type.in_(of_its_node),
+                notices.c.gpu.is_(None),
             )
             for node, (start_us, end_us) in spells
         ),
@@ -182,5 +184,6 @@ def _holding(story: Story, slot: int, doubts: dict[str, list[Gap]]) -> Holding:
         released_by=story.ended_by,
         release_reason=claim.release_reason,
         note=claim.note,
+        mean_utilisation=claim.summary.mean_utilisation if claim.summary else None,
         unconfirmed=gaps.during(doubts[claim.node], claim.reserved_at, claim.released_at),
     )

@@ -70,6 +70,7 @@ claims = Table(
     Column("released_us", BigInteger),
     Column("assigned_position", BigInteger),
     Column("released_position", BigInteger),
+    Column("busy_milli", Integer),  # of its whole life, for each GPU; null if never measured
     Column("span", Integer, nullable=False),  # see spans.py
     Column("story", Text, nullable=False),  # a Story, as JSON
     Index("claims_id", "id"),

@@ -10,6 +10,7 @@ from sqlalchemy import select
 from gpuledger.core import events as ev
 from gpuledger.core.apply import advance
 from gpuledger.core.events import Event
+from gpuledger.core.fields import thousandths
 from gpuledger.core.records import Claim
 from gpuledger.store import spans
 from gpuledger.store.database import Database
@@ -59,10 +60,18 @@ def claim_row(story: Story) -> tuple[Any, ...]:
         claim.released_at and to_us(claim.released_at),
         story.assigned_position,
         claim.position if written else None,
+        _busy_milli(claim),
         # Up to when the release was written: as of an earlier position, it was still open.
         spans.span_of(to_us(written) - reserved_us) if written else spans.OPEN,
         _encode(story).decode(),
     )
+
+
+def _busy_milli(claim: Claim) -> int | None:
+    if not (claim.released_at and claim.summary) or claim.summary.busy_seconds is None:
+        return None
+    held = (claim.released_at - claim.reserved_at).total_seconds() * len(claim.gpus)
+    return thousandths(min(1, claim.summary.busy_seconds / held)) if held else None
 
 
 def holding_rows(story: Story) -> list[tuple[Any, ...]]:

@@ -5,6 +5,7 @@ of rows and the choice of database cannot change a figure.
 """
 
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from datetime import datetime, timedelta, tzinfo
 from typing import Any, NamedTuple
 
@@ -37,6 +38,13 @@ class Period(NamedTuple):
     start: datetime
     end: datetime
     label: dict[str, str]
+
+
+@dataclass
+class _Total:
+    held: int = 0
+    assigned: int = 0
+    busy: int | None = None
 
 
 def parse_keys(text: str) -> list[str]:
@@ -73,20 +81,23 @@ async def rows(
             claims.c.reserved_us >= start_us, claims.c.reserved_us < end_us
         ),
     ]
-    totals: dict[tuple[Any, ...], list[int]] = {}
+    totals: dict[tuple[Any, ...], _Total] = {}
     for query in queries:
-        for *group, share_milli, held_us, assigned_us in await database.fetch(query):
-            total = totals.setdefault(tuple(group), [0, 0])
-            total[0] += int(held_us) * share_milli
-            total[1] += int(assigned_us) * share_milli
+        for *group, share_milli, held_us, assigned_us, busy in await database.fetch(query):
+            total = totals.setdefault(tuple(group), _Total())
+            total.held += int(held_us) * share_milli
+            total.assigned += int(assigned_us) * share_milli
+            if busy is not None:
+                total.busy = (total.busy or 0) + int(busy) * 1000
     return [
         UsageRow(
             **dict(zip(grouped, group, strict=True), **period.label),
-            gpu_hours=held / _UNITS_PER_GPU_HOUR,
-            assigned_gpu_hours=assigned / _UNITS_PER_GPU_HOUR,
+            gpu_hours=total.held / _UNITS_PER_GPU_HOUR,
+            assigned_gpu_hours=total.assigned / _UNITS_PER_GPU_HOUR,
+            busy_gpu_hours=None if total.busy is None else total.busy / _UNITS_PER_GPU_HOUR,
         )
-        for group, (held, assigned) in sorted(totals.items(), key=lambda t: [k or "" for k in t[0]])
-        if held
+        for group, total in sorted(totals.items(), key=lambda t: [k or "" for k in t[0]])
+        if total.held
     ]
 
 
@@ -118,9 +129,12 @@ def _sums(
         return case((until > clipped, until - clipped), else_=0)
 
     assigned = case((claim.assigned_position <= as_of, length(claim.assigned_us)), else_=0)
+    held = length(claim.reserved_us)
+    # In milliseconds, or the sum of a large fleet's year would overflow 64 bits.
+    busy = case((claim.released_position <= as_of, held // 1000 * claim.busy_milli))
     groups = [holdings.c.model if key == "model" else claim[key] for key in keys]
     return (
-        select(*groups, claim.share_milli, func.sum(length(claim.reserved_us)), func.sum(assigned))
+        select(*groups, claim.share_milli, *map(func.sum, (held, assigned, busy)))
         .join_from(source, holdings, holdings.c.position == claim.position)
         .where(claim.position + 0 <= as_of)  # the sum keeps the planner on the index of times
         .group_by(*groups, claim.share_milli)

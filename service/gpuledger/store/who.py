@@ -63,7 +63,7 @@ async def _holder(database: Database, story: Story, at: datetime) -> Holder:
     for event in events[1:]:
         if event.occurred_at <= at:
             claim = advance(claim, event)
-    return Holder(**asdict(claim_view(claim)), steps=[step(event) for event in events])
+    return Holder(**asdict(claim_view(claim)), steps=tuple(map(step, events)))
 
 
 async def _hold(database: Database, gpu: str, at: datetime) -> str | None:

@@ -23,7 +23,7 @@ async def owners(api, gpu, at):
 
 async def hours(api, **query):
     rows = await api.every("/v1/usage", "rows", **query)
-    return [tuple(row.values()) for row in rows]
+    return [tuple(row.values())[:-1] for row in rows]
 
 
 async def test_who_gives_the_holder_the_enforcement_then_and_who_acted_and_why(api):

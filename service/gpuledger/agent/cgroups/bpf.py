@@ -9,13 +9,13 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from gpuledger.agent.cgroups.rules import Rules
-from gpuledger.agent.discovery.cards import GPU_MINORS
+from gpuledger.agent.discovery.devices import GPU_MINORS
 
 PROGRAM_NAME = b"gpuledger"
 
 # From the kernel's uapi/linux/bpf.h.
 _SYSCALL = {"x86_64": 321, "aarch64": 280, "ppc64le": 361, "riscv64": 280}
-_LOAD, _ATTACH, _FD_BY_ID, _INFO, _QUERY = 5, 8, 13, 15, 16
+_LOAD, _ATTACH, _DETACH, _FD_BY_ID, _INFO, _QUERY = 5, 8, 9, 13, 15, 16
 _DEVICE_PROGRAM, _DEVICE_HOOK = 15, 6
 _ALLOW_MULTI, _REPLACE = 2, 4
 _MAX_PROGRAMS = 64
@@ -27,18 +27,35 @@ _RESULT, _CONTEXT, _TYPE, _MAJOR, _MINOR = range(5)  # registers
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
-def enforce(cgroup: Path, rules: Rules) -> None:
-    """Attach the rules, or swap them in for ours with no moment between the two.
+def enforce(cgroup: Path, rules: Rules, name: bytes = PROGRAM_NAME) -> list[int]:
+    """Attach the rules, or swap them in for ours with no moment between. Returns `attached`.
 
     A plain attachment outlives this process, where a BPF link would fail open if we crashed.
     ALLOW_MULTI makes every program up the tree count, so nothing below can grant more.
     """
     with ExitStack() as stack:
         directory = _closing(stack, os.open(cgroup, os.O_RDONLY | os.O_DIRECTORY))
-        program = _closing(stack, _load(_assemble(rules)))
-        ours = _ours(stack, directory)
-        flags = _ALLOW_MULTI | (_REPLACE if ours else 0)
-        _bpf(_ATTACH, "IIIII", directory, program, _DEVICE_HOOK, flags, ours[0] if ours else 0)
+        program = _closing(stack, _load(_assemble(rules), name))
+        old = list(_named(stack, directory, name).values())
+        flags = _ALLOW_MULTI | (_REPLACE if old else 0)
+        _bpf(_ATTACH, "IIIII", directory, program, _DEVICE_HOOK, flags, old[0] if old else 0)
+        for extra in old[1:]:
+            _bpf(_DETACH, "III", directory, extra, _DEVICE_HOOK)
+        return list(_named(stack, directory, name))
+
+
+def attached(cgroup: Path, name: bytes = PROGRAM_NAME) -> list[int]:
+    """The ids of our programs on this cgroup. A program cannot change, so its id vouches for it."""
+    with ExitStack() as stack:
+        directory = _closing(stack, os.open(cgroup, os.O_RDONLY | os.O_DIRECTORY))
+        return list(_named(stack, directory, name))
+
+
+def detach(cgroup: Path, name: bytes = PROGRAM_NAME) -> None:
+    with ExitStack() as stack:
+        directory = _closing(stack, os.open(cgroup, os.O_RDONLY | os.O_DIRECTORY))
+        for program in _named(stack, directory, name).values():
+            _bpf(_DETACH, "III", directory, program, _DEVICE_HOOK)
 
 
 def _assemble(rules: Rules) -> bytes:
@@ -48,12 +65,16 @@ def _assemble(rules: Rules) -> bytes:
     def unless(test: int, register: int, value: int, steps: list[bytes]) -> list[bytes]:
         return [_step(test, register, offset=len(steps), value=value), *steps]
 
-    judged = []
-    for major in rules.majors:
-        verdict = []
-        for minor in sorted(minor for its_major, minor in rules.allowed if its_major == major):
-            verdict += unless(_IF_NOT_EQUAL, _MINOR, minor, allow)
-        judged += unless(_IF_NOT_EQUAL, _MAJOR, major, verdict + deny)
+    def on(device: tuple[int, int], verdict: list[bytes]) -> list[bytes]:
+        return unless(
+            _IF_NOT_EQUAL, _MAJOR, device[0], unless(_IF_NOT_EQUAL, _MINOR, device[1], verdict)
+        )
+
+    listed = [step for device in sorted(rules.allowed) for step in on(device, allow)]
+    listed += [
+        step for device in sorted(rules.guarded - rules.allowed) for step in on(device, deny)
+    ]
+    judged = [step for major in rules.majors for step in unless(_IF_NOT_EQUAL, _MAJOR, major, deny)]
     return b"".join(
         [
             _step(_READ_WORD, _TYPE, _CONTEXT, offset=0),
@@ -61,6 +82,7 @@ def _assemble(rules: Rules) -> bytes:
             _step(_READ_WORD, _MAJOR, _CONTEXT, offset=4),
             _step(_READ_WORD, _MINOR, _CONTEXT, offset=8),
             *unless(_IF_EQUAL, _TYPE, _CHARACTER_DEVICE, allow),
+            *listed,
             *unless(_IF_ABOVE, _MINOR, GPU_MINORS[-1], judged),
             *allow,
         ]
@@ -71,25 +93,25 @@ def _step(code: int, target: int = 0, source: int = 0, offset: int = 0, value: i
     return struct.pack("<BBhi", code, source << 4 | target, offset, value)
 
 
-def _load(program: bytes) -> int:
+def _load(program: bytes, name: bytes) -> int:
     code, licence = ctypes.create_string_buffer(program), ctypes.create_string_buffer(b"Apache-2.0")
     addresses = map(ctypes.addressof, (code, licence))
-    return _bpf(_LOAD, "IIQQ24x16s", _DEVICE_PROGRAM, len(program) // 8, *addresses, PROGRAM_NAME)
+    return _bpf(_LOAD, "IIQQ24x16s", _DEVICE_PROGRAM, len(program) // 8, *addresses, name)
 
 
-def _ours(stack: ExitStack, directory: int) -> list[int]:
-    """Descriptors of the programs on this cgroup that bear our name."""
+def _named(stack: ExitStack, directory: int, name: bytes) -> dict[int, int]:
+    """The id and a descriptor of each program on this cgroup that bears the name."""
     ids = (ctypes.c_uint32 * _MAX_PROGRAMS)()
     # The kernel writes fields of its own after these, so the padding must be there.
     _bpf(_QUERY, "II8xQI36x", directory, _DEVICE_HOOK, ctypes.addressof(ids), len(ids))
-    found = []
+    found = {}
     for program_id in filter(None, ids):
         with suppress(FileNotFoundError):  # detached since the query
             program = _closing(stack, _bpf(_FD_BY_ID, "I", program_id))
             info = ctypes.create_string_buffer(80)  # struct bpf_prog_info, up to its name
             _bpf(_INFO, "IIQ", program, len(info), ctypes.addressof(info))
-            if info.raw[64:].rstrip(b"\0") == PROGRAM_NAME:
-                found.append(program)
+            if info.raw[64:].rstrip(b"\0") == name:
+                found[program_id] = program
     return found
 
 

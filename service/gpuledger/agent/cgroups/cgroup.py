@@ -2,17 +2,18 @@
 
 import os
 import re
+from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 
 from msgspec import Struct
 
-from gpuledger.agent.cgroups import bpf
+from gpuledger.agent.cgroups import bpf, files, v1
 from gpuledger.agent.cgroups.rules import Rules
 from gpuledger.agent.processes import Process
 from gpuledger.core.fields import Enforcement
 
-_OF_A_CLAIM = re.compile(rb"/claim-([0-9a-f]{16})(?:/|$)", re.MULTILINE)
+_OF_A_CLAIM = re.compile(rb"/claim-([0-9a-f]{16})(?:[/ ]|$)", re.MULTILINE)
 _LABEL = "trusted.gpuledger"  # an extended attribute that only root can read or write
 
 
@@ -25,47 +26,70 @@ class Cgroup(Struct, frozen=True):
     enforcement: Enforcement
     v1: str | None = None
     v2: str | None = None
+    cpu: str | None = None  # v1's hierarchies, for a claim with such a limit
+    memory: str | None = None
 
     @property
     def directories(self) -> list[Path]:
-        return [Path(path) for path in (self.v1, self.v2) if path]
+        return [Path(path) for path in (self.v1, self.v2, self.cpu, self.memory) if path]
 
-    def child(self, name: str) -> "Cgroup":
-        return Cgroup(self.enforcement, *(path and f"{path}/{name}" for path in (self.v1, self.v2)))
+    @property
+    def enforcing(self) -> Path:
+        """The directory that has the device rules."""
+        return self.directories[0]
 
-    def of_claim(self, claim: str) -> "Cgroup":
-        return self.child(f"claim-{claim}")
+    def child(self, name: str, limited: Collection[str] = ()) -> "Cgroup":
+        cpu, memory = (
+            path if kind in limited else None
+            for path, kind in ((self.cpu, "cpus"), (self.memory, "mem"))
+        )
+        return Cgroup(
+            self.enforcement, *(p and f"{p}/{name}" for p in (self.v1, self.v2, cpu, memory))
+        )
+
+    def of_claim(self, claim: str, limited: Collection[str] = ()) -> "Cgroup":
+        return self.child(f"claim-{claim}", limited)
 
     def exists(self) -> bool:
         return any(directory.is_dir() for directory in self.directories)
 
-    def create(self, rules: Rules) -> None:
-        """Make it, or bring its rules up to date. An allowed open never fails meanwhile."""
+    def create(self, rules: Rules) -> list[int]:
+        """Make it, or bring its rules up to date. Returns the ids of our BPF programs on it."""
         for directory in self.directories:
             directory.mkdir(parents=True, exist_ok=True)
             directory.chmod(0o755)  # runtimes read their own cgroup's files
-        if self.enforcement == "cgroup-v2" and self.v2:
-            bpf.enforce(Path(self.v2), rules)
-        elif self.enforcement == "cgroup-v1" and self.v1:
-            # One rule for each minor: v1 cannot make an exception to a wildcard.
-            _write(Path(self.v1, "devices.deny"), *(f"c {a}:{b} rwm" for a, b in rules.denied()))
-            with suppress(PermissionError):  # a parent denies it, which is not ours to undo
-                _write(
-                    Path(self.v1, "devices.allow"), *(f"c {a}:{b} rwm" for a, b in rules.allowed)
-                )
+        if self.enforcement == "cgroup-v1":
+            v1.enforce(self.enforcing, rules)
+        return bpf.enforce(self.enforcing, rules) if self.enforcement == "cgroup-v2" else []
 
     def admit(self, process: Process, uid: int) -> None:
         """Move a process in, unless it is gone or has become someone else's."""
         if not process.runs_as(uid):
             raise ProcessLookupError(f"process {process.pid} is gone")
         for directory in self.directories:
-            _write(directory / "cgroup.procs", str(process.pid))
+            files.write(directory / "cgroup.procs", str(process.pid))
         if not process.runs_as(uid):
             # The PID may have been reused just before the move. A stranger must not die with us.
             for directory in self.directories:
-                if process.pid in _pids(directory):
-                    _write(directory.parent / "cgroup.procs", str(process.pid))
+                if process.pid in files.pids(directory):
+                    files.write(directory.parent / "cgroup.procs", str(process.pid))
             raise ProcessLookupError(f"process {process.pid} is gone")
+
+    def has_lost(self, process: Process) -> bool:
+        """Whether a live process is outside it in any hierarchy."""
+        name = f"/{self.enforcing.name}".encode()
+        with suppress(FileNotFoundError, ProcessLookupError):
+            places = Path(f"/proc/{process.pid}/cgroup").read_bytes().count(name)
+            return places < len(self.directories) and not process.is_exiting()
+        return False
+
+    def cpu_seconds(self) -> tuple[float, float] | None:
+        """User and system time of all that ever ran in it. Only v2 keeps that for every cgroup."""
+        with suppress(OSError, KeyError):
+            words = Path(self.v2, "cpu.stat").read_text().split() if self.v2 else []
+            counts = dict(zip(words[::2], words[1::2], strict=True))
+            return int(counts["user_usec"]) / 1e6, int(counts["system_usec"]) / 1e6
+        return None
 
     def label(self, content: bytes) -> None:
         for directory in self.directories:
@@ -80,8 +104,8 @@ class Cgroup(Struct, frozen=True):
         return labels
 
     def members(self) -> list[Process]:
-        candidates = list(filter(None, map(Process.find, self._pids())))
-        still_here = self._pids()  # or the PID was reused between the two steps above
+        candidates = list(filter(None, map(Process.find, self.pids())))
+        still_here = self.pids()  # or the PID was reused between the two steps above
         return [process for process in candidates if process.pid in still_here]
 
     def is_empty(self) -> bool:
@@ -89,13 +113,13 @@ class Cgroup(Struct, frozen=True):
             with suppress(FileNotFoundError):
                 if "populated 1" in Path(self.v2, "cgroup.events").read_text():
                     return False
-        return not self._pids()
+        return not self.pids()
 
     def kill(self) -> None:
         """Kill all members at once, where the kernel can (v2, from Linux 5.14)."""
         if self.v2:
             with suppress(FileNotFoundError):
-                _write(Path(self.v2, "cgroup.kill"), "1")
+                files.write(Path(self.v2, "cgroup.kill"), "1")
 
     def remove(self) -> bool:
         """False if the kernel refuses, because something is still inside."""
@@ -107,8 +131,8 @@ class Cgroup(Struct, frozen=True):
             return False
         return True
 
-    def _pids(self) -> set[int]:
-        return {pid for directory in self.directories for pid in _pids(directory)}
+    def pids(self) -> set[int]:
+        return {pid for directory in self.directories for pid in files.pids(directory)}
 
 
 def claim_around(process: Process) -> str | None:
@@ -117,21 +141,3 @@ def claim_around(process: Process) -> str | None:
         if found := _OF_A_CLAIM.search(Path(f"/proc/{process.pid}/cgroup").read_bytes()):
             return found[1].decode()
     return None
-
-
-def _pids(directory: Path) -> set[int]:
-    pids: set[int] = set()
-    for path, _, _ in os.walk(directory):
-        with suppress(OSError):  # a cgroup that a task made below ours may vanish
-            pids.update(map(int, Path(path, "cgroup.procs").read_text().split()))
-    return pids
-
-
-def _write(file: Path, *lines: str) -> None:
-    """The kernel takes one line for each write."""
-    descriptor = os.open(file, os.O_WRONLY)
-    try:
-        for line in lines:
-            os.write(descriptor, line.encode())
-    finally:
-        os.close(descriptor)

@@ -4,17 +4,27 @@ import errno
 import os
 import subprocess
 import sys
-from contextlib import suppress
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
+from gpuledger.agent.cgroups import files, systemd
 from gpuledger.agent.cgroups.cgroup import Cgroup
-from gpuledger.agent.cgroups.rules import rules_for
-from gpuledger.agent.discovery.cards import GPU_MINORS
+from gpuledger.agent.cgroups.rules import Rules
+from gpuledger.agent.discovery import devices
 from gpuledger.agent.errors import CannotEnforce
 from gpuledger.agent.processes import Process
-from gpuledger.core.requests import Inventory
+from gpuledger.core.requests import GpuReport
 
-_PROBE = """
+DEFAULT_NAME = "gpuledger"
+
+# Waits for its input to end, then prints the errno of opening each path.
+PROBE = [
+    sys.executable,
+    "-I",
+    "-S",
+    "-c",
+    """
 import os, sys
 sys.stdin.read()
 for path in sys.argv[1:]:
@@ -23,39 +33,43 @@ for path in sys.argv[1:]:
         print(0)
     except OSError as error:
         print(error.errno)
-"""
+""",
+]
 
 
-def choose(wanted: str, name: str, inventory: Inventory) -> Cgroup:
-    """Our root cgroup, for `wanted` of auto, v1, v2 or none."""
-    v1, v2 = (mount and f"{mount}/{name}" for mount in mounts())
+def root_name(given: str | None) -> str:
+    if given is None and os.geteuid() == 0 and systemd.is_running():
+        return systemd.delegated_cgroup()
+    return given or DEFAULT_NAME
+
+
+def every_hierarchy(name: str) -> Cgroup:
+    mounts = files.mounts()
+    kinds = ("devices", "v2", "cpu", "memory")
+    return Cgroup("none", *(f"{mounts[kind]}/{name}" if kind in mounts else None for kind in kinds))
+
+
+def choose(wanted: str, name: str, rules: Rules, gpus: Sequence[GpuReport]) -> Cgroup:
+    """Our root cgroup, for `wanted` of auto, v1, v2 or none. The `rules` deny every GPU."""
+    at = every_hierarchy(name)
     if wanted == "none":
-        tracking = Cgroup("none", None, v2) if v2 else Cgroup("none", v1)
-        return Cgroup("none") if os.geteuid() or _why_not(tracking, inventory) else tracking
+        tracking = Cgroup("none", None, at.v2) if at.v2 else Cgroup("none", at.v1)
+        return Cgroup("none") if os.geteuid() or _why_not(tracking, rules, ()) else tracking
     if os.geteuid():
         raise CannotEnforce("device cgroups need root")
 
-    options = {"v2": v2 and Cgroup("cgroup-v2", None, v2), "v1": v1 and Cgroup("cgroup-v1", v1, v2)}
+    options = {
+        "v2": at.v2 and Cgroup("cgroup-v2", None, at.v2, at.cpu, at.memory),
+        "v1": at.v1 and Cgroup("cgroup-v1", at.v1, at.v2, at.cpu, at.memory),
+    }
     reasons = []
     for version, root in options.items():
         if wanted in ("auto", version):
-            reason = _why_not(root, inventory) if root else "it is not mounted"
+            reason = _why_not(root, rules, gpus) if root else "it is not mounted"
             if root and not reason:
                 return root
             reasons.append(f"cgroup {version}: {reason}")
     raise CannotEnforce("; ".join(reasons))
-
-
-def mounts() -> tuple[str | None, str | None]:
-    """Where v1's devices controller and v2 are mounted."""
-    v1 = v2 = None
-    for line in os.fsdecode(Path("/proc/self/mounts").read_bytes()).splitlines():
-        _, path, kind, options, *_ = line.split(" ")
-        if kind == "cgroup" and "devices" in options.split(","):
-            v1 = v1 or path
-        elif kind == "cgroup2":
-            v2 = v2 or path
-    return v1, v2
 
 
 def tidy(root: Cgroup) -> None:
@@ -69,34 +83,40 @@ def tidy(root: Cgroup) -> None:
             directory.rmdir()
 
 
-def _why_not(root: Cgroup, inventory: Inventory) -> str | None:
-    gpus = [gpu for gpu in inventory.gpus if gpu.minor in GPU_MINORS and not gpu.problem]
-    if root.enforcement == "none":
-        gpus = []
-    if not all(gpu.device for gpu in gpus):
+def _why_not(root: Cgroup, rules: Rules, gpus: Sequence[GpuReport]) -> str | None:
+    usable = [gpu for gpu in gpus if gpu.minor is not None and not gpu.problem]
+    if not all(gpu.device for gpu in usable):
         return "the simulated GPUs' device nodes could not be made"
-    devices = [gpu.device for gpu in gpus if gpu.device]
     probe = root.child(f"probe-{os.getpid()}")
-    try:
-        probe.create(rules_for(inventory, ()))
-        results = _open_inside(probe, devices)
-    except OSError as error:
-        return str(error)
-    finally:
-        probe.remove()
-        tidy(root)
-    for device, result in zip(devices, results, strict=True):
+    with ExitStack() as stack:
+        stack.callback(tidy, root)
+        stack.callback(probe.remove)
+        try:
+            paths = [_openable(stack, gpu) for gpu in usable]
+            probe.create(rules)
+            results = _open_inside(probe, paths)
+        except OSError as error:
+            return str(error)
+    for path, result in zip(paths, results, strict=True):
         if result != errno.EPERM:
-            return f"opening {device} should have been denied, and gave: {os.strerror(result)}"
+            return f"opening {path} should have been denied, and gave: {os.strerror(result)}"
     return None
 
 
-def _open_inside(cgroup: Cgroup, devices: list[str]) -> list[int]:
-    command = [sys.executable, "-I", "-S", "-c", _PROBE, *devices]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as child:
+def _openable(stack: ExitStack, gpu: GpuReport) -> str:
+    """Its device node, or one of our own with its numbers if the driver has not made that yet."""
+    if gpu.device and os.path.exists(gpu.device):
+        return gpu.device
+    path = devices.DEV / "gpuledger" / f"probe-{os.getpid()}-{gpu.minor}"
+    stack.callback(path.unlink, missing_ok=True)
+    return devices.make(path, (devices.NVIDIA_MAJOR, gpu.minor or 0), 0o600)
+
+
+def _open_inside(cgroup: Cgroup, paths: list[str]) -> list[int]:
+    with subprocess.Popen([*PROBE, *paths], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as child:
         if process := Process.find(child.pid):
             cgroup.admit(process, os.geteuid())
         results = [int(word) for word in child.communicate()[0].split()]
-    if len(results) != len(devices):
+    if len(results) != len(paths):
         raise OSError(f"the probe ended with status {child.returncode}")
     return results

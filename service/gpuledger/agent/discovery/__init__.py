@@ -1,1 +1,1 @@
-"""Finding a node's GPUs: from the driver, from a saved dump, or made up."""
+"""Finding what a node has. A source gives a Survey, and hardware.py makes the inventory of it."""

@@ -1,82 +1,88 @@
-"""GPUs from NVIDIA's driver, through NVML."""
+"""GPUs from NVIDIA's driver, by way of nvml_worker.py."""
 
-import logging
-from collections.abc import Callable
+import asyncio
+import sys
+from asyncio.subprocess import PIPE, Process
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from time import monotonic
 
-import pynvml
+import msgspec
 
-from gpuledger.agent.discovery.cards import problem_of
-from gpuledger.agent.errors import CannotStart, NoGpus
-from gpuledger.core.requests import GpuReport, Inventory
+from gpuledger.agent.discovery.survey import Survey
+from gpuledger.agent.errors import DiscoveryFailed, NoGpus
+
+FIRST_SECONDS = 60  # without persistence mode, waking each card takes seconds
+ANSWER_SECONDS = 10
+REOPEN_SECONDS = 60  # NVML may not see that a lost card is back until it is started again
 
 PCI_DEVICES = Path("/sys/bus/pci/devices")
 _NVIDIA_VENDOR, _DISPLAY_CLASS = "0x10de", "0x03"
+_WORKER = Path(__file__).with_name("nvml_worker.py")
 
-logger = logging.getLogger(__name__)
 
+class Nvml:
+    def __init__(self) -> None:
+        self._worker: Process | None = None
+        self._killed = False
+        self._started = 0.0
 
-def inventory() -> Inventory:
-    try:
-        pynvml.nvmlInit()
+    async def survey(self) -> Survey:
         try:
-            gpus = tuple(filter(None, map(_gpu, range(pynvml.nvmlDeviceGetCount()))))
-            driver = _reading(pynvml.nvmlSystemGetDriverVersion)
-        finally:
-            pynvml.nvmlShutdown()
-    except pynvml.NVMLError as error:
-        raise _none_found(str(error)) from None
-    if not gpus:
-        raise _none_found("it lists no GPU")
-    return Inventory(gpus, driver=driver)
+            answer = await self._ask()
+        except (OSError, ValueError, msgspec.DecodeError) as error:
+            await self.close()
+            what = "does not answer" if isinstance(error, TimeoutError) else "has crashed"
+            raise DiscoveryFailed(f"NVML {what}; check the driver with nvidia-smi") from None
+        if isinstance(answer, str) or not (answer.cards or answer.unanswered):
+            await self.close()
+            raise _none_found(answer if isinstance(answer, str) else "it lists no GPU")
+        has_lost = answer.unanswered or any(card.lost for card in answer.cards)
+        if has_lost and monotonic() - self._started > REOPEN_SECONDS:
+            await self.close()
+        return answer
+
+    async def close(self) -> None:
+        if self._worker:
+            self._killed = True
+            with suppress(ProcessLookupError):
+                self._worker.kill()
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._worker.wait(), 1)
+                self._worker = None
+
+    async def _ask(self) -> Survey | str:
+        seconds = ANSWER_SECONDS
+        if self._worker and self._killed and self._worker.returncode is None:
+            raise TimeoutError  # it is stuck in the driver, as another one would be
+        if self._worker is None or self._killed:
+            self._worker = await asyncio.create_subprocess_exec(
+                sys.executable,
+                "-P",
+                _WORKER,
+                stdin=PIPE,
+                stdout=PIPE,
+                limit=2**24,
+                start_new_session=True,
+            )
+            self._killed, self._started, seconds = False, monotonic(), FIRST_SECONDS
+        assert self._worker.stdin
+        assert self._worker.stdout
+        if self._worker.stdin.is_closing():
+            raise BrokenPipeError
+        self._worker.stdin.write(b"\n")
+        line = await asyncio.wait_for(self._worker.stdout.readline(), seconds)
+        answer: Survey | str = msgspec.json.decode(line, type=Survey | str)
+        return answer
 
 
-def _gpu(index: int) -> GpuReport | None:
-    try:
-        handle = pynvml.nvmlDeviceGetHandleByIndex(index)
-        uuid = pynvml.nvmlDeviceGetUUID(handle)
-    except pynvml.NVMLError as error:  # the count includes cards that cannot be looked up
-        logger.warning("leaving out a GPU", extra={"index": index, "reason": error})
-        return None
-    errors: list[int] = []
-    minor = _reading(pynvml.nvmlDeviceGetMinorNumber, handle, errors=errors)
-    model = _reading(pynvml.nvmlDeviceGetName, handle, errors=errors)
-    memory = _reading(pynvml.nvmlDeviceGetMemoryInfo, handle, errors=errors)
-    mig_modes = _reading(pynvml.nvmlDeviceGetMigMode, handle, errors=errors)
-    return GpuReport(
-        uuid=uuid,
-        index=index,
-        minor=minor,
-        model=model or None,
-        memory_mib=memory.total // 2**20 if memory else None,
-        device=None if minor is None else f"/dev/nvidia{minor}",
-        problem=problem_of(
-            minor,
-            lost=pynvml.NVML_ERROR_GPU_IS_LOST in errors,
-            mig=bool(mig_modes) and mig_modes[0] == pynvml.NVML_DEVICE_MIG_ENABLE,
-        ),
-    )
-
-
-def _reading(call: Callable[..., Any], *arguments: Any, errors: list[int] | None = None) -> Any:
-    """None where the card or the driver cannot say."""
-    try:
-        return call(*arguments)
-    except pynvml.NVMLError as error:
-        if errors is not None:
-            errors.append(error.value)
-        return None
-
-
-def _none_found(reason: str) -> CannotStart:
-    way_out = "to try gpuledger without a GPU, give --simulate 8"
+def _none_found(reason: str) -> DiscoveryFailed:
     if any(map(_is_nvidia_card, PCI_DEVICES.glob("*"))):
-        return CannotStart(
+        return DiscoveryFailed(
             f"this machine has an NVIDIA card, but NVML cannot use it ({reason}); "
-            f"check the driver with nvidia-smi, or, {way_out}"
+            "check the driver with nvidia-smi"
         )
-    return NoGpus(f"no NVIDIA GPU was found (NVML: {reason}); {way_out}")
+    return NoGpus(f"no NVIDIA GPU was found (NVML: {reason})")
 
 
 def _is_nvidia_card(device: Path) -> bool:

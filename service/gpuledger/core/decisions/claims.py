@@ -8,6 +8,7 @@ from gpuledger.core.decisions.access import require_admin, require_control, requ
 from gpuledger.core.errors import Conflict, Forbidden, NotLive
 from gpuledger.core.events import Fact
 from gpuledger.core.fields import ReleaseReason
+from gpuledger.core.readings import Summary
 from gpuledger.core.records import Caller, Claim, Hold
 from gpuledger.core.requests import AssignRequest, ReleaseRequest
 from gpuledger.core.state import State
@@ -26,7 +27,14 @@ def assign(state: State, command: cmd.Assign, now: datetime) -> list[Fact]:
         expires_at = claim.expires_at if claim.state == "assigned" else claim.deadline
         supervisor = request.supervisor or caller.name
         return [
-            ev.ClaimAssigned(claim.id, request.enforcement, expires_at, supervisor, request.program)
+            ev.ClaimAssigned(
+                claim.id,
+                request.enforcement,
+                expires_at,
+                supervisor,
+                request.program,
+                request.limits,
+            )
         ]
     if request != AssignRequest():
         raise Forbidden("only the node's agent may say how a claim is enforced")
@@ -52,11 +60,11 @@ def release(state: State, command: cmd.Release, now: datetime) -> list[Fact]:
         return [lifted(hold, "the agent reports that its processes are gone")]
     claim = _live(state, caller, command.claim)
     if caller.role == "agent":
-        return [emptied(claim, request, now)]
-    if request.cause or request.exit_status is not None or request.occurred_at:
+        return [emptied(state, claim, request, now)]
+    if request.cause or request.exit_status is not None or request.occurred_at or request.summary:
         raise Forbidden("only the node's agent may say how and when a task ended")
     if not request.force:
-        return _end(claim, "requested", request.reason)
+        return _end(state, claim, "requested", request.reason)
 
     facts: list[Fact] = []
     if claim.supervisor:
@@ -65,7 +73,7 @@ def release(state: State, command: cmd.Release, now: datetime) -> list[Fact]:
         facts.append(
             ev.HoldPlaced(claim.node, claim.id, claim.uuids, claim.supervisor, reason, forced=True)
         )
-    return [*facts, ev.ClaimReleased(claim.id, "forced", request.reason)]
+    return [*facts, released(state, claim, "forced", request.reason)]
 
 
 def lift_hold(state: State, command: cmd.LiftHold, now: datetime) -> list[Fact]:
@@ -82,6 +90,16 @@ def end_command(state: State, command: cmd.EndCommand, now: datetime) -> list[Fa
     return [ev.ClaimCommandEnded(claim.id, command.request.program, command.request.exit_status)]
 
 
+def note_incident(state: State, command: cmd.NoteIncident, now: datetime) -> list[Fact]:
+    claim, incident = _live(state, command.caller, command.claim), command.request
+    require_node(command.caller, claim.node)
+    if not claim.supervisor:
+        raise Conflict(f"claim {claim.id} is in no agent's hands")
+    if incident.kind == "stuck" and claim.stuck == incident.detail:
+        return []
+    return [ev.ClaimIncident(claim.id, incident.kind, incident.detail)]
+
+
 def expire(state: State, command: cmd.Expire, now: datetime) -> list[Fact]:
     due = [
         claim
@@ -92,10 +110,10 @@ def expire(state: State, command: cmd.Expire, now: datetime) -> list[Fact]:
         # Until its agent reports, a claim's end may be a stale one from a restored backup.
         and claim.node not in state.awaited
     ]
-    return [fact for claim in due[:EXPIRIES_PER_DECISION] for fact in _end(claim, "expired")]
+    return [fact for claim in due[:EXPIRIES_PER_DECISION] for fact in _end(state, claim, "expired")]
 
 
-def emptied(claim: Claim, request: ReleaseRequest, now: datetime) -> ev.ClaimReleased:
+def emptied(state: State, claim: Claim, request: ReleaseRequest, now: datetime) -> ev.ClaimReleased:
     """The agent's word that nothing of the claim runs. An earlier reason to end it stands."""
     earliest = claim.assigned_at or claim.reserved_at
     return ev.ClaimReleased(
@@ -103,8 +121,15 @@ def emptied(claim: Claim, request: ReleaseRequest, now: datetime) -> ev.ClaimRel
         claim.release_reason or request.cause or "requested",
         claim.note or request.reason,
         request.exit_status,
+        request.summary or _so_far(state, claim),
         occurred_at=request.occurred_at and clamp(request.occurred_at, earliest, now),
     )
+
+
+def released(
+    state: State, claim: Claim, reason: ReleaseReason, note: str | None
+) -> ev.ClaimReleased:
+    return ev.ClaimReleased(claim.id, reason, note, summary=_so_far(state, claim))
 
 
 def lifted(hold: Hold, reason: str) -> ev.HoldLifted:
@@ -116,11 +141,16 @@ def clamp(time: datetime, earliest: datetime, latest: datetime) -> datetime:
     return min(max(time, earliest), latest).astimezone(UTC)
 
 
-def _end(claim: Claim, reason: ReleaseReason, note: str | None = None) -> list[Fact]:
+def _end(state: State, claim: Claim, reason: ReleaseReason, note: str | None = None) -> list[Fact]:
     if not claim.supervisor:
-        return [ev.ClaimReleased(claim.id, reason, note)]
+        return [released(state, claim, reason, note)]
     # Device rules only govern new opens, so the GPUs stay taken until the agent has emptied it.
     return [] if claim.state == "releasing" else [ev.ClaimReleasing(claim.id, reason, note)]
+
+
+def _so_far(state: State, claim: Claim) -> Summary | None:
+    reading = state.readings.of_claim(claim.node, claim.id)
+    return reading.so_far if reading else None
 
 
 def _live(state: State, caller: Caller, claim_id: str) -> Claim:

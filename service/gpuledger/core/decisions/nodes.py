@@ -3,14 +3,17 @@
 from collections.abc import Iterable
 from datetime import datetime
 
+from msgspec.structs import replace
+
 from gpuledger.core import commands as cmd
 from gpuledger.core import events as ev
+from gpuledger.core import grammar
 from gpuledger.core.decisions.access import require_node
 from gpuledger.core.errors import NotFound
 from gpuledger.core.events import Fact
-from gpuledger.core.fields import thousandths
 from gpuledger.core.records import Gpu
-from gpuledger.core.requests import GpuReport, Inventory
+from gpuledger.core.requests import GpuReport, Inventory, Outside
+from gpuledger.core.resources import ANYONE
 from gpuledger.core.state import State
 
 
@@ -24,9 +27,26 @@ def heartbeat(state: State, command: cmd.Heartbeat, now: datetime) -> list[Fact]
     node = state.nodes.get(command.node)
     if node is None:
         raise NotFound(f"there is no node {command.node}; send a report first")
+    facts: list[Fact] = []
     if not node.has_agent:
-        return [ev.NodeConnected(node.name, None)]
-    return returned(state, node.name, node.gpus) if node.silent_since else []
+        facts.append(ev.NodeConnected(node.name, None))
+    elif node.silent_since:
+        facts += returned(state, node.name, node.gpus)
+    return facts + outside_use(state, node.name, command.outside)
+
+
+def outside_use(state: State, name: str, outside: Outside | None) -> list[Fact]:
+    if outside is None:
+        return []
+    known = state.nodes[name].outsiders if name in state.nodes else ()
+    facts: list[Fact] = []
+    for uuid in sorted({*outside, *(outsider.gpu for outsider in known)}):
+        users = tuple(sorted(set(outside.get(uuid, ())), key=str))
+        unclaimed = state.unclaimed(uuid, users)
+        before = [(o.user, o.unclaimed) for o in known if o.gpu == uuid]
+        if before != [(user, user in unclaimed) for user in users]:
+            facts.append(ev.GpuUsedOutside(name, uuid, users, unclaimed))
+    return facts
 
 
 def mark_silent(state: State, command: cmd.MarkSilent, now: datetime) -> list[Fact]:
@@ -45,9 +65,20 @@ def returned(state: State, name: str, gpus: Iterable[Gpu]) -> list[Fact]:
 def inventory_changes(state: State, name: str, inventory: Inventory) -> list[Fact]:
     node = state.nodes.get(name)
     gpus = gpus_of(inventory)
-    resources = {key: thousandths(amount) for key, amount in inventory.resources.items()}
-    wanted = (gpus, resources, inventory.attributes, inventory.driver)
-    if node and (node.gpus, node.resources_milli, node.attributes, node.driver) == wanted:
+    resources = grammar.from_wire(inventory.resources)
+    wanted = (
+        gpus,
+        resources,
+        inventory.attributes,
+        inventory.driver,
+        inventory.links,
+        inventory.warnings,
+    )
+    if (
+        node
+        and (node.gpus, node.resources, node.attributes, node.driver, node.links, node.warnings)
+        == wanted
+    ):
         return []
 
     before = {gpu.uuid: gpu for gpu in node.gpus} if node else {}
@@ -58,6 +89,7 @@ def inventory_changes(state: State, name: str, inventory: Inventory) -> list[Fac
     facts: list[Fact] = [ev.NodeRegistered(name, *wanted, added, removed, changed)]
     if not (node and node.silent_since):
         facts += _duplicates(state, name, added)
+    facts += _health(state, name, before, after)
     for claim in state.claims_on(name):
         # A card that is gone stays in its claim, so that it is not granted again elsewhere.
         current = tuple(after.get(gpu.uuid, gpu) for gpu in claim.gpus)
@@ -67,8 +99,31 @@ def inventory_changes(state: State, name: str, inventory: Inventory) -> list[Fac
 
 
 def gpus_of(inventory: Inventory) -> tuple[Gpu, ...]:
-    gpus = map(_gpu, inventory.gpus, inventory.indexes())
-    return tuple(sorted(gpus, key=lambda gpu: gpu.index))
+    """`gpus(project):N` sets aside the last N, so that which ones is plain for all to see."""
+    gpus = sorted(map(_gpu, inventory.gpus, inventory.indexes()), key=lambda gpu: gpu.index)
+    sliced = {gpu.parent for gpu in gpus}
+    places = [place for place, gpu in enumerate(gpus) if gpu.uuid not in sliced]
+    for resource in reversed(grammar.from_wire(inventory.resources)):
+        if resource.name == "gpus" and resource.role != ANYONE:
+            for _ in range(min(len(places), grammar.whole_gpus(resource))):
+                place = places.pop()
+                gpus[place] = replace(gpus[place], project=resource.role)
+    return tuple(gpus)
+
+
+def _health(state: State, name: str, before: dict[str, Gpu], after: dict[str, Gpu]) -> list[Fact]:
+    facts: list[Fact] = []
+    for uuid in before | after:
+        old = before[uuid].problem if uuid in before else None
+        holders = {c.id: c.owner for c in state.holders_of(uuid) if c.node == name}
+        new = (
+            after[uuid].problem if uuid in after else "it is no longer reported" if holders else old
+        )
+        if new != old:
+            facts.append(
+                ev.GpuFaulted(name, uuid, new, holders) if new else ev.GpuRecovered(name, uuid)
+            )
+    return facts
 
 
 def _gpu(report: GpuReport, index: int) -> Gpu:
@@ -82,11 +137,13 @@ def _gpu(report: GpuReport, index: int) -> Gpu:
         memory_mib=report.memory_mib,
         simulated=report.simulated,
         problem=report.problem,
+        parent=report.parent,
+        other_devices=report.other_devices,
     )
 
 
-def _numbers(gpus: tuple[Gpu, ...]) -> list[tuple[int, int | None, str | None]]:
-    return [(gpu.index, gpu.minor, gpu.device) for gpu in gpus]
+def _numbers(gpus: tuple[Gpu, ...]) -> list[tuple[object, ...]]:
+    return [(gpu.index, gpu.minor, gpu.device, gpu.other_devices) for gpu in gpus]
 
 
 def _duplicates(state: State, name: str, uuids: Iterable[str]) -> list[Fact]:

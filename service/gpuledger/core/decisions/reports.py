@@ -8,6 +8,7 @@ from datetime import datetime, timedelta
 
 from gpuledger.core import commands as cmd
 from gpuledger.core import events as ev
+from gpuledger.core import grammar
 from gpuledger.core.decisions import claims, nodes
 from gpuledger.core.decisions.access import require_node
 from gpuledger.core.errors import Conflict, Forbidden
@@ -70,7 +71,7 @@ def _about_the_node(state: State, command: cmd.TakeReport, now: datetime) -> lis
         facts.append(ev.NodeConnected(name, report.enforcement))
     if node and node.silent_since:
         facts += nodes.returned(state, name, nodes.gpus_of(report.inventory))
-    return facts
+    return facts + nodes.outside_use(state, name, report.outside)
 
 
 def _broken(state: State, witness: str, seen: Checkpoint, now: datetime) -> list[Fact]:
@@ -109,7 +110,7 @@ def _recover(
                 if stale is None:
                     raise Conflict(f"claim {running.id} runs on {uuid}, which another claim holds")
                 ending = ReleaseRequest(cause="lost", occurred_at=running.reserved_at)
-                facts.append(released := claims.emptied(stale, ending, now))
+                facts.append(released := claims.emptied(state, stale, ending, now))
                 vacancies.note(stale.uuids, stale.share_milli, released.occurred_at or now)
                 for shares in holders.values():
                     shares.pop(stale.id, None)
@@ -120,7 +121,14 @@ def _recover(
         if running.ended_at:
             ended = claims.clamp(running.ended_at, assigned.occurred_at or began, now)
             facts.append(
-                ev.ClaimReleased(running.id, "exited", None, running.exit_status, occurred_at=ended)
+                ev.ClaimReleased(
+                    running.id,
+                    "exited",
+                    None,
+                    running.exit_status,
+                    running.summary,
+                    occurred_at=ended,
+                )
             )
             vacancies.note(running.gpus, share, ended)
         else:
@@ -154,6 +162,7 @@ def _reserved(
         project=running.project,
         share_milli=thousandths(running.share),
         transient=running.transient,
+        resources=grammar.from_wire(running.resources),
         recovered=True,
         occurred_at=began,
     )
@@ -168,6 +177,7 @@ def _assigned(
         _end(running, now),
         supervisor,
         running.program,
+        running.limits,
         occurred_at=claims.clamp(running.assigned_at, earliest, now),
     )
 

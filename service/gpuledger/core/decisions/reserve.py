@@ -7,6 +7,7 @@ import msgspec
 
 from gpuledger.core import commands as cmd
 from gpuledger.core.decisions.access import require_writer
+from gpuledger.core.decisions.needs import Needs
 from gpuledger.core.errors import Conflict, Forbidden, Impossible, Invalid, NoRoom, Refusal, TooMany
 from gpuledger.core.events import ClaimReserved, Fact
 from gpuledger.core.fields import MAX_CLAIMS_PER_OWNER, WHOLE
@@ -31,15 +32,21 @@ def reserve(state: State, command: cmd.Reserve, now: datetime) -> list[Fact]:
     if state.claim_counts[owner] >= MAX_CLAIMS_PER_OWNER:
         raise TooMany(f"{owner} has {MAX_CLAIMS_PER_OWNER} live claims, which is the limit")
 
-    demand = Demand(request.count, request.share_milli, request.models, request.node or caller.node)
-    if demand.node and demand.node not in state.nodes:
-        raise Impossible(f"there is no node {demand.node}")
+    node = request.node or caller.node
+    demand = Demand(request.count, request.share_milli, request.models, node, request.project)
+    if node and node not in state.nodes:
+        raise Impossible(f"there is no node {node}")
+    needs = Needs(state, request)
     if request.gpu_ids:
-        placement = _named(state, demand, request.gpu_ids)
-    elif found := place(state.stock(), demand):
+        placement = _named(
+            state, demand, request.gpu_ids, None if caller.role == "admin" else owner
+        )
+        if not needs.are_met_on(placement.node):
+            raise needs.refusal([state.nodes[placement.node]])
+    elif found := place(state.stock(), demand, needs.are_met_on):
         placement = found
     else:
-        raise _why_not(state, demand)
+        raise _why_not(state, demand, needs)
 
     deadline = now + timedelta(seconds=request.duration) if request.duration else None
     expires_at = deadline or now + UNASSIGNED_LIFE
@@ -59,6 +66,7 @@ def reserve(state: State, command: cmd.Reserve, now: datetime) -> list[Fact]:
             project=request.project,
             share_milli=demand.share_milli,
             transient=request.transient,
+            resources=needs.granted,
             key=command.key,
             fingerprint=_fingerprint(request) if command.key else None,
         )
@@ -95,7 +103,10 @@ def _check_task(state: State, task: str, worker: str | None, owner: str) -> None
         raise Conflict(f"task {task} already has a worker {worker}")
 
 
-def _named(state: State, demand: Demand, gpu_ids: tuple[str | int, ...]) -> Placement:
+def _named(
+    state: State, demand: Demand, gpu_ids: tuple[str | int, ...], user: str | None
+) -> Placement:
+    """A GPU in use with no claim can be named by the `user` who is on it, or by an admin (None)."""
     node = state.nodes[demand.node] if demand.node else _home_of(state, gpu_ids[0])
     gpus = tuple(_find(node, gpu_id) for gpu_id in gpu_ids)
     if len(set(gpus)) != len(gpus):
@@ -103,8 +114,12 @@ def _named(state: State, demand: Demand, gpu_ids: tuple[str | int, ...]) -> Plac
     for gpu in gpus:
         if not demand.accepts(gpu.model):
             raise Impossible(f"GPU {gpu.uuid} is a {gpu.model or 'card of unknown model'}")
+        if not demand.may_have(gpu):
+            raise Impossible(f"GPU {gpu.uuid} is set aside for project {gpu.project}")
     for gpu in gpus:
-        if reason := state.why_closed(node) or state.why_withheld(node, gpu):
+        excused = user is None or set(node.users_outside(gpu.uuid)) == {user}
+        why_not = state.why_unfit if excused else state.why_withheld
+        if reason := state.why_closed(node) or why_not(node, gpu):
             raise NoRoom(f"GPU {node.name}:{gpu.index} is withheld: {reason}")
         if state.free_milli(gpu.uuid) < demand.share_milli:
             holder = state.claims[next(iter(state.holders[gpu.uuid]))]
@@ -128,7 +143,7 @@ def _find(node: Node, gpu_id: str | int) -> Gpu:
     return known[str(gpu_id)]
 
 
-def _why_not(state: State, demand: Demand) -> Refusal:
+def _why_not(state: State, demand: Demand, needs: Needs) -> Refusal:
     if not state.nodes:
         return Impossible("no node is registered yet")
     node = state.nodes[demand.node] if demand.node else None
@@ -145,8 +160,23 @@ def _why_not(state: State, demand: Demand) -> Refusal:
         models = sorted({model or "unknown" for model, _ in capacity})[:10]
         hint = f"; the models are {', '.join(models)}" if models and not most else ""
         return Impossible(f"{wanted} can never fit: {where} has at most {most} alike{hint}")
+    nodes = [node] if node else state.nodes.values()
+    able = (each for each in nodes if _could_hold(each, demand))
+    if (first := next(able, None)) is None:
+        return Impossible(f"{wanted} can never fit: too many are set aside for other projects")
+    if needs.are_any and isinstance(unmet := needs.refusal([first, *able]), Impossible):
+        return unmet
+    if needs.are_any and place(state.stock(), demand, lambda _: True):
+        return NoRoom(f"no room now for {wanted} with {needs} on {where}")
     if node and (closed := state.why_closed(node)):
         return NoRoom(closed)
     if not state.stock().offers:
-        return NoRoom("every node is silent, or has yet to report")
-    return NoRoom(f"no room now for {wanted} on {where}")
+        return NoRoom("every node is silent or cordoned, or has yet to report")
+    reasons = (state.why_withheld(node, gpu) for gpu in node.gpus) if node else ()
+    withheld = next((f"; a GPU is withheld: {reason}" for reason in reasons if reason), "")
+    return NoRoom(f"no room now for {wanted} on {where}{withheld}")
+
+
+def _could_hold(node: Node, demand: Demand) -> bool:
+    usable = sizes(tuple(filter(demand.may_have, node.gpus)))
+    return not demand.count or any(n >= demand.count and demand.accepts(m) for m, n in usable)

@@ -1,11 +1,13 @@
 """The REST routes, one module per subject."""
 
-from gpuledger.server.routes import agents, claims, events, fleet, history, tokens
+from gpuledger.server.routes import agents, claims, events, fleet, history, monitor, tokens, upkeep
 
 ALL = [
     *claims.routes,
     *fleet.routes,
     *agents.routes,
+    *upkeep.routes,
+    *monitor.routes,
     *history.routes,
     *events.routes,
     *tokens.routes,

@@ -6,7 +6,7 @@ from gpuledger.core.chain import Head
 from gpuledger.core.decisions.access import require_node
 from gpuledger.core.fields import NodeName
 from gpuledger.core.records import Claim
-from gpuledger.core.requests import Report
+from gpuledger.core.requests import HeartbeatReport, Report
 from gpuledger.core.views import Pulse
 from gpuledger.server.routing import Call, Routes
 from gpuledger.store import log, stories
@@ -15,12 +15,14 @@ routes = Routes()
 
 
 @routes("POST", "/v1/nodes/{name}/heartbeat")
-async def heartbeat(call: Call, name: NodeName) -> Pulse:
-    """Say that a node's agent is alive.
+async def heartbeat(call: Call, name: NodeName, body: HeartbeatReport) -> Pulse:
+    """Say that a node's agent is alive, with what it has measured.
 
     From its first heartbeat on, a node goes silent if they stop.
     """
-    call.submit(cmd.Heartbeat(call.caller, name))
+    call.submit(cmd.Heartbeat(call.caller, name, body.outside))
+    if body.gpus or body.claims:
+        call.state.readings.take(name, body.gpus, body.claims)
     return _pulse(call, name)
 
 

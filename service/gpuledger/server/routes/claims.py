@@ -71,7 +71,7 @@ async def get_claim(call: Call, id: Name, query: ClaimQuery) -> ClaimView:
     claim = call.state.claims.get(id)
     if claim and query.after in (None, claim.position):
         await call.wait(changes.of_claim(id), query.wait)
-    return claim_view(await _find(call, id))
+    return claim_view(await _find(call, id), call.state)
 
 
 @routes("GET", "/v1/claims/{id}/steps")
@@ -99,6 +99,12 @@ async def end_command(call: Call, id: Name, body: rq.CommandReport) -> ClaimView
     return await _change(call, id, cmd.EndCommand(call.caller, id, body))
 
 
+@routes("POST", "/v1/claims/{id}/incidents")
+async def note_incident(call: Call, id: Name, body: rq.IncidentReport) -> ClaimView:
+    """Record that a claim's rules had drifted, or that it cannot be emptied. For its agent."""
+    return await _change(call, id, cmd.NoteIncident(call.caller, id, body))
+
+
 @routes("GET", "/v1/tasks/{task}")
 async def get_task(call: Call, task: Name, query: TaskQuery) -> TaskView:
     """A task's claims, live and finished, oldest first."""
@@ -108,7 +114,7 @@ async def get_task(call: Call, task: Name, query: TaskQuery) -> TaskView:
         raise NotFound(f"there is no task {task}")
     shown = found[: query.limit]
     more = call.link(after=shown[-1].positions[0]) if len(found) > len(shown) else None
-    return TaskView(task, [claim_view(story.claim) for story in shown], more)
+    return TaskView(task, [claim_view(story.claim, call.state) for story in shown], more)
 
 
 async def _change(call: Call, claim_id: str, command: cmd.Command) -> ClaimView:

@@ -12,7 +12,7 @@ from gpuledger.core.errors import Invalid, NotFound
 from gpuledger.core.fields import GpuState, Name, NodeName, Note, Position
 from gpuledger.core.protocol import MAX_PAGE
 from gpuledger.core.requests import Inventory
-from gpuledger.core.views import Assignments, Fleet, GpuView, NodeView
+from gpuledger.core.views import Assignments, Fleet, GpuView, NodePage, NodeView
 from gpuledger.server import changes
 from gpuledger.server.routes import moments
 from gpuledger.server.routing import Call, Limit, Query, Routes, Wait
@@ -40,11 +40,6 @@ class AssignmentsQuery(StatusQuery, frozen=True):
     after: Position | None = None
     wait: Wait = 0
     supervisor: Name | None = None
-
-
-class NodePage(msgspec.Struct):
-    nodes: list[NodeView]
-    next: str | None
 
 
 class GpuPage(msgspec.Struct):

@@ -1,0 +1,117 @@
+"""Denying every GPU to a cgroup that is not ours, such as the one that logins live in.
+
+`run` moves its command out from behind the fence. The fence's state is kept on the cgroup itself,
+so it stands while the agent is down, and can be lifted without it.
+"""
+
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
+
+from gpuledger.agent.cgroups import bpf, files, v1
+from gpuledger.agent.cgroups.cgroup import Cgroup
+from gpuledger.agent.cgroups.rules import Rules
+from gpuledger.agent.discovery import devices
+from gpuledger.agent.discovery.devices import GPU_MINORS, NVIDIA_MAJOR, SIMULATED_MAJOR, Number
+from gpuledger.agent.errors import CannotStart
+from gpuledger.agent.processes import Process
+
+_PROGRAM = b"gpuledger_fence"
+_STATE = "trusted.gpuledger.fence"
+
+
+class _State(msgspec.Struct):
+    denied: list[Number] = []
+    lifted: bool = False
+
+
+class Resident(NamedTuple):
+    process: Process
+    uid: int
+    has_a_gpu_open: bool
+
+
+class Fence:
+    def __init__(self, directory: Path) -> None:
+        self.directory = directory
+        self._is_v1 = (directory / "devices.deny").exists()
+        self._raised: tuple[Rules, list[int]] | None = None
+
+    @classmethod
+    def for_agent(cls, name: str, root: Cgroup) -> "Fence":
+        """In the hierarchy in which the agent enforces, since only there do tasks leave it."""
+        ours = {"cgroup-v1": root.v1, "cgroup-v2": root.v2}.get(root.enforcement)
+        if not ours:
+            raise CannotStart("--fence needs enforcement, and there is none")
+        directory = Path(files.mounts()["v2" if ours == root.v2 else "devices"], name)
+        if not directory.is_dir():
+            raise CannotStart(f"cannot fence {name}: there is no cgroup {directory}")
+        if Path(ours).is_relative_to(directory):
+            raise CannotStart(f"cannot fence {name}: the tasks live inside it; see --cgroup")
+        if os.getpid() in files.pids(directory):
+            raise CannotStart(
+                f"cannot fence {name}: the agent runs inside it; start it as a service"
+            )
+        return cls(directory)
+
+    @classmethod
+    def everywhere(cls, name: str) -> list["Fence"]:
+        mounts = files.mounts()
+        directories = (Path(mounts[kind], name) for kind in ("v2", "devices") if kind in mounts)
+        return [cls(directory) for directory in directories if directory.is_dir()]
+
+    def was_ever_raised(self) -> bool:
+        return self._state() != _State()
+
+    def keep_up(self, rules: Rules) -> str | None:
+        """Raise it, unless it has been lifted. Returns what had drifted, if anything had."""
+        state = self._state()
+        if state.lifted:
+            self._raised = None
+            return None
+        drift = None
+        if self._raised and self._raised[0] == rules:
+            if self._is_v1:
+                drift = v1.drift(self.directory, rules)
+            elif bpf.attached(self.directory, _PROGRAM) != self._raised[1]:
+                drift = "its BPF program was gone"
+            if not drift:
+                return None
+        self._save(_State(sorted({*state.denied, *rules.denied()})))
+        if self._is_v1:
+            v1.enforce(self.directory, rules)
+        self._raised = rules, [] if self._is_v1 else bpf.enforce(self.directory, rules, _PROGRAM)
+        return drift
+
+    def lift(self) -> None:
+        denied = self._state().denied
+        self._save(_State(denied, lifted=True))
+        if self._is_v1:
+            v1.lift(self.directory, denied)
+        else:
+            bpf.detach(self.directory, _PROGRAM)
+
+    def let_rise(self) -> None:
+        if (state := self._state()).lifted:
+            self._save(_State(state.denied))
+
+    def residents(self) -> Iterator[Resident]:
+        for process in filter(None, map(Process.find, files.pids(self.directory))):
+            if (uid := process.uid()) is not None:
+                opened = devices.numbers(map(str, Path(f"/proc/{process.pid}/fd").glob("*")))
+                majors = (NVIDIA_MAJOR, SIMULATED_MAJOR)
+                yield Resident(
+                    process, uid, any(a in majors and b in GPU_MINORS for a, b in opened)
+                )
+
+    def _state(self) -> _State:
+        with suppress(OSError, msgspec.DecodeError):
+            return msgspec.json.decode(os.getxattr(self.directory, _STATE), type=_State)
+        return _State()
+
+    def _save(self, state: _State) -> None:
+        os.setxattr(self.directory, _STATE, msgspec.json.encode(state))

@@ -1,0 +1,63 @@
+"""Holding a task to the CPUs and memory that it claimed, where the host has the controller."""
+
+import logging
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
+from gpuledger.agent.cgroups.cgroup import Cgroup
+from gpuledger.agent.cgroups.files import write
+from gpuledger.core.fields import WHOLE, Limited
+from gpuledger.core.resources import Resource, amount_of
+
+PERIOD_US = 100_000
+LEAST_QUOTA_US = 1000
+
+logger = logging.getLogger(__name__)
+
+
+def apply(cgroup: Cgroup, resources: Iterable[Resource]) -> tuple[Limited, ...]:
+    """Returns the limits that are really in force."""
+    resources = list(resources)
+    in_force: list[Limited] = []
+    for name, limit in (("cpus", _limit_cpus), ("mem", _limit_memory)):
+        if milli := amount_of(resources, name):
+            try:
+                limit(cgroup, milli)
+                in_force.append("cpus" if name == "cpus" else "mem")
+            except OSError as error:
+                logger.warning("a limit is not enforced", extra={"limit": name, "reason": error})
+    return tuple(in_force)
+
+
+def _limit_cpus(cgroup: Cgroup, milli: int) -> None:
+    quota = max(LEAST_QUOTA_US, milli * PERIOD_US // WHOLE)
+    if cgroup.cpu:
+        write(Path(cgroup.cpu, "cpu.cfs_period_us"), str(PERIOD_US))
+        write(Path(cgroup.cpu, "cpu.cfs_quota_us"), str(quota))
+    else:
+        write(_with_controller(cgroup, "cpu") / "cpu.max", f"{quota} {PERIOD_US}")
+
+
+def _limit_memory(cgroup: Cgroup, milli: int) -> None:
+    size = str(milli * 2**20 // WHOLE)
+    if cgroup.memory:
+        write(Path(cgroup.memory, "memory.limit_in_bytes"), size)
+        swap = Path(cgroup.memory, "memory.memsw.limit_in_bytes"), size
+    else:
+        directory = _with_controller(cgroup, "memory")
+        write(directory / "memory.max", size)
+        swap = directory / "memory.swap.max", "0"
+    with suppress(FileNotFoundError):  # the kernel does not account for swap
+        write(*swap)
+
+
+def _with_controller(cgroup: Cgroup, controller: str) -> Path:
+    """On v2, each cgroup above has to hand a controller down."""
+    if not cgroup.v2:
+        raise OSError(f"there is no {controller} controller")
+    for parent in reversed(Path(cgroup.v2).parents):
+        control = parent / "cgroup.subtree_control"
+        if control.exists() and controller not in control.read_text().split():
+            write(control, f"+{controller}")
+    return Path(cgroup.v2)

@@ -1,0 +1,73 @@
+"""A place for tasks under systemd, where each cgroup has one writer and it is usually not us."""
+
+import subprocess
+import time
+from pathlib import Path
+
+from gpuledger.agent.cgroups import files
+from gpuledger.agent.errors import CannotEnforce
+
+SCOPE = "gpuledger-tasks.scope"
+SLICE = "gpuledger.slice"
+START_SECONDS = 20
+
+
+def is_running() -> bool:
+    return Path("/run/systemd/system").is_dir()
+
+
+def delegated_cgroup() -> str:
+    """Our root, inside a delegated scope that is apart from the agent's unit and so outlives it.
+
+    An idle process keeps the scope, since an empty one vanishes. It sits in a leaf of its own,
+    because a cgroup with processes cannot hand controllers down.
+    """
+    try:
+        scope = _control_group() or _start()
+        if v2 := files.mounts().get("v2"):
+            (keeper := Path(v2, scope, "keeper")).mkdir(exist_ok=True)
+            files.write(
+                keeper / "cgroup.procs", *Path(v2, scope, "cgroup.procs").read_text().split()
+            )
+    except (OSError, subprocess.SubprocessError) as error:
+        raise CannotEnforce(
+            f"systemd gave no scope for the tasks ({error}); see --cgroup"
+        ) from None
+    return f"{scope}/tasks"
+
+
+def _start() -> str:
+    properties = ["--property=Delegate=yes", "--property=TasksMax=infinity"]
+    command = [
+        "systemd-run",
+        "--quiet",
+        "--scope",
+        "--collect",
+        f"--unit={SCOPE}",
+        f"--slice={SLICE}",
+    ]
+    keeper = subprocess.Popen(
+        [*command, "--description=gpuledger tasks", *properties, "sleep", "infinity"],
+        cwd="/",
+        env={"PATH": "/usr/local/bin:/usr/bin:/bin"},
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+        start_new_session=True,
+    )
+    deadline = time.monotonic() + START_SECONDS
+    while not (scope := _control_group()):
+        if keeper.poll() is not None or time.monotonic() > deadline:
+            keeper.kill()
+            raise subprocess.SubprocessError(f"systemd-run ended with status {keeper.wait()}")
+        time.sleep(0.02)
+    return scope
+
+
+def _control_group() -> str | None:
+    command = ["systemctl", "show", "--property=ActiveState,ControlGroup", SCOPE]
+    lines = subprocess.check_output(command, text=True, timeout=START_SECONDS).splitlines()
+    shown = dict(line.partition("=")[::2] for line in lines)
+    return (
+        shown.get("ControlGroup", "").strip("/") if shown.get("ActiveState") == "active" else None
+    )

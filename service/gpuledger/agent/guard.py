@@ -1,0 +1,37 @@
+"""Keeping every task's rules, and the fences, as they should be."""
+
+import asyncio
+import logging
+from collections.abc import Sequence
+
+from gpuledger.agent.cgroups.fence import Fence
+from gpuledger.agent.hardware import Hardware
+from gpuledger.agent.supervisor import Supervisor
+from gpuledger.agent.task import Task
+
+logger = logging.getLogger(__name__)
+
+
+async def keep_guard(
+    supervisor: Supervisor, hardware: Hardware, fences: Sequence[Fence], interval: float
+) -> None:
+    """It waits for neither the service nor the driver, so trouble with them cannot stop it."""
+    failing: set[object] = set()
+    while True:
+        failed: set[object] = set()
+        subjects: list[Task | Fence] = [*supervisor.live(), *fences]
+        for subject in subjects:
+            try:
+                if not isinstance(subject, Fence):
+                    subject.confinement.reconcile()
+                elif drift := subject.keep_up(hardware.rules()):
+                    logger.warning(
+                        "repaired a fence", extra={"cgroup": subject.directory, "drift": drift}
+                    )
+            except OSError as error:
+                failed.add(subject)
+                if subject not in failing:
+                    logger.error("cannot check or repair rules", extra={"reason": error})
+            await asyncio.sleep(0)
+        failing = failed
+        await asyncio.sleep(interval)

@@ -1,0 +1,199 @@
+"""Watching the GPUs: whose each process is, what each claim uses, and who has no claim."""
+
+import asyncio
+from collections.abc import Iterator
+from contextlib import suppress
+from time import monotonic
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from gpuledger.agent import meter, processes
+from gpuledger.agent.cgroups.cgroup import claim_around
+from gpuledger.agent.discovery.survey import Card
+from gpuledger.agent.hardware import Hardware
+from gpuledger.agent.meter import Totals
+from gpuledger.agent.processes import Process
+from gpuledger.agent.service import Service
+from gpuledger.agent.supervisor import Supervisor
+from gpuledger.agent.task import Task
+from gpuledger.core.readings import ClaimReading, Reading
+from gpuledger.core.requests import HeartbeatReport, Outside
+
+LAST_LOOK_SECONDS = 0.5  # a sick driver must not keep a release waiting
+SAVE_SECONDS = 60
+MAX_READINGS = 1000
+
+
+class Use(NamedTuple):
+    """Whose a process on a GPU is. With neither, it cannot be traced."""
+
+    claim: str | None
+    user: str | None
+
+
+class Holder(NamedTuple):
+    claim: str
+    owner: str
+    gpus: tuple[str, ...]
+    is_whole: bool
+    totals: Totals
+    task: Task | None  # None for a lease
+
+
+class Monitor:
+    def __init__(
+        self, hardware: Hardware, supervisor: Supervisor, service: Service, interval: float
+    ) -> None:
+        self.news = asyncio.Event()  # the service should hear of something now
+        self.outside: Outside = {}
+        self._hardware = hardware
+        self._supervisor = supervisor
+        self._service = service
+        self._interval = interval
+        self._uses: dict[tuple[str, int], Use] = {}  # by UUID and PID
+        self._latest: dict[str, tuple[float, list[Reading]]] = {}  # by claim
+        self._lease_totals: dict[str, Totals] = {}
+        self._looking: asyncio.Task[None] | None = None
+
+    async def start(self) -> None:
+        await self._attribute()
+
+    async def run(self) -> None:
+        saved = monotonic()
+        try:
+            while True:
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(self._supervisor.changed.wait(), self._interval)
+                self._supervisor.changed.clear()
+                await self._look()
+                if monotonic() - saved > SAVE_SECONDS:
+                    saved = monotonic()
+                    for task in self._supervisor.live():
+                        task.update()
+        finally:
+            if self._looking:
+                self._looking.cancel()
+
+    def heartbeat(self) -> HeartbeatReport:
+        age = monotonic() - self._hardware.surveyed
+        cards = self._cards().values()
+        gpus = [reading for card in cards if _says_anything(reading := meter.whole(card, age))]
+        claims = [
+            self._claim_reading(holder, age) for holder in list(self._holders())[:MAX_READINGS]
+        ]
+        return HeartbeatReport(self.outside, tuple(gpus), tuple(filter(None, claims)))
+
+    async def clear_for_release(self, task: Task) -> None:
+        """A process that left the cgroup still has its GPU open: the service hears that first."""
+        if not task.is_summed_up:
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._look(), LAST_LOOK_SECONDS)
+            task.is_summed_up = True
+            task.update(summary=task.record.totals.summary())
+        if self.outside.keys() & task.record.claim.gpus:
+            await self._service.heartbeat(self.heartbeat())
+
+    async def _look(self) -> None:
+        """One look that begins after this call. Callers who come together share it."""
+        if self._looking and not self._looking.done():
+            await asyncio.wait([self._looking])
+        if self._looking is None or self._looking.done():
+            self._looking = asyncio.create_task(self._survey())
+        await asyncio.shield(self._looking)
+
+    async def _survey(self) -> None:
+        before = self.outside, self._hardware.inventory, set(self._latest)
+        if await self._hardware.refresh():
+            # One that has ended since the survey looks untraceable too, but not in the next.
+            if self._newly_untraceable() and not await self._hardware.refresh():
+                return
+            await self._attribute()
+            self._measure()
+        if before != (self.outside, self._hardware.inventory, set(self._latest)):
+            self.news.set()
+
+    def _newly_untraceable(self) -> bool:
+        return any(
+            Process.find(pid) is None and self._uses.get((uuid, pid)) != Use(None, None)
+            for uuid, pid in self._running()
+        )
+
+    def _running(self) -> list[tuple[str, int]]:
+        cards = self._cards().values()
+        return [(card.uuid, process.pid) for card in cards for process in card.processes or ()]
+
+    async def _attribute(self) -> None:
+        self._uses = {(uuid, pid): await self._use(uuid, pid) for uuid, pid in self._running()}
+        users: dict[str, set[str | None]] = {}
+        for (uuid, _), use in self._uses.items():
+            if not use.claim:
+                users.setdefault(uuid, set()).add(use.user)
+        found = {uuid: tuple(sorted(names, key=str)[:64]) for uuid, names in users.items()}
+        # A card that cannot list its processes has not thereby lost them.
+        unlisted = {uuid for uuid, card in self._cards().items() if card.processes is None}
+        self.outside = {u: names for u, names in self.outside.items() if u in unlisted} | found
+
+    async def _use(self, uuid: str, pid: int) -> Use:
+        process = Process.find(pid)
+        if process is None or (uid := process.uid()) is None:
+            return Use(None, None)
+        around = claim_around(process)
+        for task in self._supervisor.live():
+            if uuid in task.record.claim.gpus and (
+                task.id == around or task.is_loose_parent_of(process)
+            ):
+                return Use(task.id, None)
+        return Use(None, await processes.login_of(uid))
+
+    def _measure(self) -> None:
+        now, cards, latest = monotonic(), self._cards(), {}
+        for holder in self._holders():
+            readings = [self._part(holder, cards[uuid]) for uuid in holder.gpus if uuid in cards]
+            # A reading stands until the next, but not across a gap.
+            since, previous = self._latest.get(holder.claim, (now, readings))
+            holder.totals.add(previous, min(now - since, 3 * self._interval))
+            holder.totals.add(readings, 0)
+            latest[holder.claim] = now, readings
+        self._latest = latest
+        self._lease_totals = {c: t for c, t in self._lease_totals.items() if c in latest}
+
+    def _part(self, holder: Holder, card: Card) -> Reading:
+        if holder.is_whole:
+            return meter.whole(card, 0)
+        theirs = Use(holder.claim, None) if holder.task else Use(None, holder.owner)
+        pids = [
+            pid for (uuid, pid), use in self._uses.items() if (uuid, use) == (card.uuid, theirs)
+        ]
+        return meter.shared(card, pids, 0)
+
+    def _claim_reading(self, holder: Holder, age: float) -> ClaimReading | None:
+        readings = self._latest.get(holder.claim, (0, []))[1]
+        gpus = tuple(replace(reading, age_seconds=age) for reading in readings)
+        if holder.task is None and not any(map(_says_anything, gpus)):
+            return None
+        user, system, resident = holder.task.usage() if holder.task else (None, None, None)
+        return ClaimReading(holder.claim, 0, gpus, user, system, resident, holder.totals.summary())
+
+    def _holders(self) -> Iterator[Holder]:
+        for task in self._supervisor.tasks.values():
+            claim = task.record.claim
+            if task.record.assigned and not task.is_summed_up:
+                yield Holder(
+                    claim.id, claim.owner, claim.gpus, claim.share == 1, task.record.totals, task
+                )
+        for lease in self._supervisor.leases:
+            if lease.id not in self._supervisor.tasks:
+                gpus, totals = (
+                    tuple(gpu.uuid for gpu in lease.gpus),
+                    self._lease_totals.setdefault(lease.id, Totals()),
+                )
+                yield Holder(lease.id, lease.owner, gpus, lease.share == 1, totals, None)
+
+    def _cards(self) -> dict[str, Card]:
+        ours = {gpu.uuid for gpu in self._hardware.inventory.gpus}
+        return {card.uuid: card for card in self._hardware.survey.cards if card.uuid in ours}
+
+
+def _says_anything(reading: Reading) -> bool:
+    return reading != Reading(reading.uuid, reading.age_seconds)

@@ -1,0 +1,177 @@
+"""`node`, `cordon`, `uncordon` and `drain`."""
+
+from collections import Counter
+
+import click
+
+from gpuledger.cli import connect, options
+from gpuledger.cli.output import count, model_of, print_fields, print_json, print_table, say, tell
+from gpuledger.client.blocking import Client
+from gpuledger.client.endpoint import route
+from gpuledger.core import grammar
+from gpuledger.core.requests import CordonRequest
+from gpuledger.core.resources import in_order
+from gpuledger.core.views import Assignments, Cordoned, NodePage, NodeView
+
+_target = click.argument("target", metavar="NODE|GPU")
+_reason = click.option("--reason", metavar="TEXT", required=True, help="Why, for all to see.")
+
+
+@click.group()
+def node() -> None:
+    """List, show and remove nodes."""
+
+
+@node.command("list")
+@options.as_json
+def list_(as_json: bool) -> None:
+    """Every node, with its state and resources."""
+    nodes = [each for page in connect.client().pages("/v1/nodes", NodePage) for each in page.nodes]
+    if as_json:
+        print_json({"nodes": nodes})
+        return
+    rows = [
+        (n.name, _state(n), n.enforcement, sum(g.state == "free" for g in n.gpus), _resources(n))
+        for n in nodes
+    ]
+    print_table(("NODE", "STATE", "ENFORCEMENT", "FREE GPUS", "RESOURCES"), rows)
+    if not nodes:
+        say("No node is registered yet.")
+
+
+@node.command()
+@click.argument("name")
+@options.as_json
+def show(name: str, as_json: bool) -> None:
+    """One node: its resources, attributes, GPUs and the links between them."""
+    found = connect.client().get(route("/v1/nodes/{}", name), NodeView)
+    if as_json:
+        print_json(found)
+        return
+    print_fields(
+        {
+            "node": found.name,
+            "state": _state(found),
+            "enforcement": found.enforcement,
+            "driver": found.driver,
+            "resources": _resources(found),
+            "attributes": grammar.to_text(found.attributes),
+            "warnings": "; ".join(found.warnings),
+        }
+    )
+    say()
+    indexes = {gpu.uuid: gpu.index for gpu in found.gpus}
+    rows = [
+        (
+            gpu.index,
+            gpu.uuid,
+            model_of(gpu.model, gpu.simulated),
+            gpu.memory_mib,
+            gpu.device,
+            gpu.state,
+            gpu.project,
+            " ".join(
+                f"{indexes.get(peer)}:{k}" for peer, k in found.links.get(gpu.uuid, {}).items()
+            ),
+            gpu.reason,
+        )
+        for gpu in found.gpus
+    ]
+    print_table(("GPU", "UUID", "MODEL", "MIB", "DEVICE", "STATE", "FOR", "LINKS", "NOTE"), rows)
+
+
+@node.command()
+@click.argument("name")
+@click.option("--force", is_flag=True, help="Close its claims too. Only for a node that is dead.")
+@click.option("--reason", metavar="TEXT", help="Why, for the record.")
+def remove(name: str, force: bool, reason: str | None) -> None:
+    """Take a node out of the fleet. Its history stays. Admins only."""
+    path = route("/v1/nodes/{}", name, force="true" if force else None, reason=reason)
+    closed = connect.client(privileged=True).call("DELETE", path, dict)["claims"]
+    say(
+        f"node {name} is removed"
+        + (f", and {count(len(closed), 'claim')} closed" if closed else "")
+    )
+
+
+@click.command()
+@_target
+@_reason
+@options.as_json
+def cordon(target: str, reason: str, as_json: bool) -> None:
+    """Give a node or a GPU no new claims. What runs carries on.
+
+    A GPU is NODE:INDEX, a UUID or the start of one.
+
+    \b
+    gpuledger cordon gpu-07:3 --reason "fan rattles"
+    """
+    done = _set(connect.client(privileged=True), "/v1/cordons/{}", target, reason)
+    print_json(done) if as_json else say(f"{_name(done)} is cordoned{_still(done)}")
+
+
+@click.command()
+@_target
+@click.option("--reason", metavar="TEXT", help="Why, for the record.")
+@options.as_json
+def uncordon(target: str, reason: str | None, as_json: bool) -> None:
+    """Offer a cordoned or drained node or GPU again."""
+    done = _set(connect.client(privileged=True), "/v1/cordons/{}/lift", target, reason)
+    print_json(done) if as_json else say(f"{_name(done)} is not cordoned")
+
+
+@click.command()
+@_target
+@_reason
+@click.option("--wait", is_flag=True, help="Return only once its last claim has ended.")
+def drain(target: str, reason: str, wait: bool) -> None:
+    """Cordon a node or a GPU, and see its claims out.
+
+    It ends none of them: `release` does that.
+
+    \b
+    gpuledger drain gpu-07 --reason "driver upgrade" --wait && reboot
+    """
+    client = connect.client(privileged=True)
+    done = _set(client, "/v1/cordons/{}", target, reason)
+    if not wait:
+        say(f"{_name(done)} is {'draining' if done.claims else 'drained'}{_still(done)}")
+        return
+    if done.claims:
+        tell(f"{_name(done)} is draining{_still(done)}")
+    awaited, after = {claim.id for claim in done.claims}, None
+    while awaited:
+        now = client.get(
+            route("/v1/assignments", node=done.node, after=after, wait=60), Assignments
+        )
+        # A claim released by force may still be running.
+        awaited &= {claim.id for claim in now.claims} | {hold.claim for hold in now.holds}
+        after = now.position
+    say(f"{_name(done)} is drained")
+
+
+def _set(client: Client, path: str, target: str, reason: str | None) -> Cordoned:
+    return client.call(
+        "POST", route(path, target), Cordoned, options.body(CordonRequest, reason=reason)
+    )
+
+
+def _name(done: Cordoned) -> str:
+    return f"{done.gpu} on {done.node}" if done.gpu else f"node {done.node}"
+
+
+def _still(done: Cordoned) -> str:
+    owners = Counter(claim.owner for claim in done.claims)
+    held = ", ".join(f"{owner} has {count(number, 'claim')}" for owner, number in owners.items())
+    return f"; {held} there" if held else ""
+
+
+def _state(found: NodeView) -> str:
+    states = ["silent" if found.silent else None, found.cordon and f"cordoned: {found.cordon}"]
+    return ", ".join(filter(None, states)) or ("up" if found.has_agent else "no agent")
+
+
+def _resources(found: NodeView) -> str:
+    stated = any(key.partition("(")[0] == "gpus" for key in found.resources)
+    wire = found.resources if stated else {**found.resources, "gpus": len(found.gpus)}
+    return grammar.to_text(grammar.to_wire(in_order(grammar.from_wire(wire))))

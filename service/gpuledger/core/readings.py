@@ -1,0 +1,70 @@
+"""What agents measure. Samples are not events: only a claim's Summary reaches the log."""
+
+from collections.abc import Callable, Iterable
+from typing import Annotated, TypeVar
+
+from msgspec import Meta, Struct
+from msgspec.structs import replace
+
+from gpuledger.core.fields import MAX_GPUS_PER_NODE, ClaimId, Uuid
+
+Amount = Annotated[float, Meta(ge=0, le=1e18)]
+Percent = Annotated[float, Meta(ge=0, le=100)]
+
+
+class Reading(Struct, frozen=True):
+    """One GPU, or a claim's part of it. Null is unknown, and never stands for 0."""
+
+    uuid: Uuid
+    age_seconds: Amount
+    utilisation: Percent | None = None
+    memory_used_mib: Amount | None = None
+    power_watts: Amount | None = None
+    temperature_c: Annotated[float, Meta(ge=-273, le=1000)] | None = None
+
+
+class Summary(Struct, frozen=True):
+    """A claim's life in sum. `busy_seconds` adds up utilisation over time and over its GPUs."""
+
+    mean_utilisation: Percent | None = None
+    peak_memory_mib: Amount | None = None
+    energy_joules: Amount | None = None
+    busy_seconds: Amount | None = None
+
+
+class ClaimReading(Struct, frozen=True):
+    claim: ClaimId
+    age_seconds: Amount
+    gpus: Annotated[tuple[Reading, ...], Meta(max_length=MAX_GPUS_PER_NODE)] = ()
+    cpus_user_time_secs: Amount | None = None
+    cpus_system_time_secs: Amount | None = None
+    mem_rss_bytes: Annotated[int, Meta(ge=0)] | None = None
+    so_far: Summary | None = None
+
+
+_Aged = TypeVar("_Aged", Reading, ClaimReading)
+
+
+class Readings:
+    """The newest from each node. They grow older here, so a silent node's are seen to be stale."""
+
+    def __init__(self, seconds: Callable[[], float]) -> None:
+        self._seconds = seconds
+        self._nodes: dict[str, tuple[float, dict[str, Reading], dict[str, ClaimReading]]] = {}
+
+    def take(self, node: str, gpus: Iterable[Reading], claims: Iterable[ClaimReading]) -> None:
+        self._nodes[node] = self._seconds(), {g.uuid: g for g in gpus}, {c.claim: c for c in claims}
+
+    def of_gpu(self, node: str, uuid: str) -> Reading | None:
+        if (known := self._nodes.get(node)) and (found := known[1].get(uuid)):
+            return self._aged(found, known[0])
+        return None
+
+    def of_claim(self, node: str, claim: str) -> ClaimReading | None:
+        if (known := self._nodes.get(node)) and (found := known[2].get(claim)):
+            gpus = tuple(self._aged(gpu, known[0]) for gpu in found.gpus)
+            return replace(self._aged(found, known[0]), gpus=gpus)
+        return None
+
+    def _aged(self, reading: _Aged, since: float) -> _Aged:
+        return replace(reading, age_seconds=round(reading.age_seconds + self._seconds() - since, 1))

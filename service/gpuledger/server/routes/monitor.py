@@ -1,0 +1,73 @@
+"""Per-task figures in the shape of a Mesos agent's, for the collectors written against that."""
+
+from datetime import datetime
+
+from msgspec import Struct
+
+from gpuledger.core.errors import NotFound
+from gpuledger.core.fields import WHOLE, NodeName
+from gpuledger.core.readings import ClaimReading, Reading
+from gpuledger.core.records import Claim
+from gpuledger.core.resources import amount_of
+from gpuledger.server.routing import Call, Query, Routes
+
+routes = Routes()
+
+
+class StatisticsQuery(Query, frozen=True):
+    node: NodeName | None = None
+
+
+class Statistics(Struct, omit_defaults=True):
+    """What is unknown is left out. A task that asked for no limit has the whole node's."""
+
+    timestamp: float
+    cpus_limit: float | None = None
+    cpus_user_time_secs: float | None = None
+    cpus_system_time_secs: float | None = None
+    mem_limit_bytes: int | None = None
+    mem_rss_bytes: int | None = None
+
+
+class Executor(Struct):
+    """`executor_id` is the claim, `source` its task, and `framework_id` its owner."""
+
+    executor_id: str
+    executor_name: str
+    framework_id: str
+    source: str
+    node: str
+    statistics: Statistics
+    gpus: list[Reading]
+
+
+@routes("GET", "/monitor/statistics")
+async def get_statistics(call: Call, query: StatisticsQuery) -> list[Executor]:
+    """The newest readings of each task that has any, on one node or on all."""
+    state, now = call.state, call.term.writer.now()
+    if query.node and query.node not in state.nodes:
+        raise NotFound(f"there is no node {query.node}")
+    return [
+        _executor(call, claim, reading, now)
+        for claim in (state.claims_on(query.node) if query.node else state.claims.values())
+        if (reading := state.readings.of_claim(claim.node, claim.id))
+    ]
+
+
+def _executor(call: Call, claim: Claim, reading: ClaimReading, now: datetime) -> Executor:
+    node = call.state.nodes[claim.node]
+    cpus, mem = (
+        amount_of(claim.resources, n) or amount_of(node.resources, n) for n in ("cpus", "mem")
+    )
+    statistics = Statistics(
+        timestamp=now.timestamp() - reading.age_seconds,
+        cpus_limit=cpus / WHOLE or None,
+        cpus_user_time_secs=reading.cpus_user_time_secs,
+        cpus_system_time_secs=reading.cpus_system_time_secs,
+        mem_limit_bytes=mem * 2**20 // WHOLE or None,
+        mem_rss_bytes=reading.mem_rss_bytes,
+    )
+    name = claim.program or claim.task
+    return Executor(
+        claim.id, name, claim.owner, claim.task, claim.node, statistics, list(reading.gpus)
+    )

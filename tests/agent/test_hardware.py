@@ -1,0 +1,134 @@
+"""What a node offers, and faults."""
+
+import shutil
+
+import pytest
+
+from harness.alibaba import DATA
+from harness.waiting import until
+from tests.support.machine import VERSIONS
+from tests.support.standin_nvml import Driver
+
+
+def test_resources_are_found_by_themselves_and_shown_in_order(machine):
+    machine.up("--attributes", "cuda:12.10;room:lab 2")
+    node = machine.admin.get("/v1/nodes/n1", dict)
+    assert list(node["resources"]) == ["cpus", "gpus", "mem", "disk"]
+    assert min(node["resources"].values()) >= 1
+    assert "cuda:12.10;room:lab 2" in machine.cli("node", "show", "n1").stdout
+    machine.cli("run", "--attribute", "room=lab 2", "true")
+    assert (
+        "do not match" in machine.cli("run", "--attribute", "cuda=12.1", "true", status=125).stderr
+    )
+
+
+@pytest.mark.parametrize("version", VERSIONS)
+def test_cards_that_we_do_not_manage_are_not_offered_and_are_denied(machine, version):
+    machine.up("--gpu-ids", "1,3", "--resources", "gpus:1;gpus(vision):1", "--enforce", version)
+    assert [(gpu["index"], gpu["project"]) for gpu in machine.gpus()] == [(1, None), (3, "vision")]
+    assert machine.job().open_minors() == [1]
+    machine.cli("run", "true", status=125)
+    assert machine.job("--project", "vision").open_minors() == [3]
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        (["--gpu-ids", "9"], "no index or UUID"),
+        (["--resources", "gpus:5"], "this node has 4"),
+        (["--resources", "gpus:0.5"], "whole number"),
+    ],
+)
+def test_settings_that_contradict_the_cards_are_refused(machine, flags, words):
+    assert (
+        words
+        in machine.cli(
+            "up", "--listen", "127.0.0.1:0", *machine.node_flags(*flags), status=1
+        ).stderr
+    )
+
+
+@pytest.mark.needs("shared")
+def test_links_come_from_a_saved_topology(machine):
+    machine.up("--simulate", "4", "--topology", DATA / "topo/pcie-x4-dual-socket.txt")
+    assert "1:NODE 2:SYS 3:SYS" in machine.cli("node", "show", "n1").stdout
+
+
+@pytest.mark.needs("shared")
+@pytest.mark.parametrize("version", VERSIONS)
+def test_mig_slices_are_confined_by_their_capabilities_and_the_parent_is_not_offered(
+    machine, version
+):
+    machine.up("--inventory", DATA / "smi-xml/a100-sxm4-v12.xml", "--enforce", version)
+    assert machine.states() == ["withheld", "free", "free", "free", "free"]
+    one, other = machine.job(), machine.job()
+    (parent, *own), (_, *theirs) = (
+        job.environment["GPULEDGER_DEVICES"].split(",") for job in (one, other)
+    )
+    assert one.environment["CUDA_VISIBLE_DEVICES"].startswith("MIG-")
+    assert [one.ask(f"open {path}") for path in (parent, *own, *theirs)] == ["ENXIO"] * 3 + [
+        "EPERM"
+    ] * 2
+
+
+@pytest.mark.needs("shared")
+def test_a_dump_plays_faults_which_name_the_holder_and_clear_by_themselves(machine):
+    dump = machine.directory / "dump.xml"
+    ecc = (DATA / "smi-xml-mock/gb200-ecc-injected.xml").read_text()
+    dump.write_text(healthy := ecc.replace("<dram_uncorrectable>5<", "<dram_uncorrectable>0<"))
+    machine.up("--inventory", dump, "--interval", "50ms")
+    job = machine.job("--gpu-ids", "1")
+    shutil.copyfile(DATA / "smi-xml-mock/gb200-lost.xml", dump)
+    until(lambda: machine.states() == ["free", "withheld", "free", "free"])
+    assert job.claim in machine.gpus()[1]["reason"]
+    assert list(machine.events("gpu.faulted")[0]["holders"]) == [job.claim]
+    dump.write_text(ecc)
+    until(lambda: machine.states() == ["withheld", "assigned", "free", "free"])
+    dump.write_text(healthy)
+    until(lambda: machine.states() == ["free", "assigned", "free", "free"])
+    assert "gpu.recovered" in machine.cli("history", "--gpu", "n1:1").stdout
+    assert job.finish() == 0
+
+
+@pytest.mark.needs("gcc")
+def test_a_hardware_xid_withholds_its_gpu_for_a_time_and_an_applications_does_not(machine):
+    driver = Driver(machine.directory / "nvml")
+    machine.serve()
+    flags = ["real", "--enforce", "none", "--interval", "50ms"]
+    agent = machine.start_agent(*flags, **driver.environment)
+    driver.set(0, xid=31)
+    driver.set(1, xid=74)
+    until(lambda: machine.states() == ["free", "withheld"])
+    agent.kill()
+    agent.start()
+    assert "Xid 74" in machine.gpus()[1]["reason"]
+    agent.kill()
+    machine.start_agent(*flags, "--xid-quiet", "1s", **driver.environment)
+    until(lambda: machine.states() == ["free", "free"])
+
+    driver.set(0, lost="")
+    until(lambda: machine.states() == ["withheld", "free"])
+    assert machine.gpus()[0]["model"] == "NVIDIA H100"
+    driver.set(0, lost=None)
+    until(lambda: machine.states() == ["free", "free"])
+
+
+@pytest.mark.needs("gcc", "root")
+@pytest.mark.parametrize("trouble", ["hang", "crash"])
+def test_a_driver_in_trouble_stops_nothing_and_readings_go_stale(machine, trouble):
+    driver = Driver(machine.directory / "nvml")
+    machine.serve(None, "--node-timeout", "3s")
+    agent = machine.start_agent("real", "--interval", "50ms", **driver.environment)
+    running = machine.job()
+    driver.put(trouble, "")
+    until(lambda: (machine.gpus()[1]["usage"] or {}).get("age_seconds", 0) > 4)
+    assert machine.gpus()[1]["usage"]["temperature_c"] == 30
+    machine.cli("run", "true")
+    assert (machine.states(), machine.events("node.silent")) == (["assigned", "free"], [])
+    if trouble == "crash":
+        agent.kill()
+        agent.start()
+    assert running.finish() == 0
+    assert machine.states() == ["free", "free"]
+    driver.put(trouble, None)
+    until(lambda: machine.gpus()[1]["usage"]["age_seconds"] < 2)

@@ -1,0 +1,104 @@
+"""Per-task usage, and use with no claim."""
+
+import json
+import subprocess
+
+import pytest
+
+from harness.waiting import until
+from tests.support.machine import ALICE, BOB, as_user
+from tests.support.standin_nvml import Driver
+
+pytestmark = pytest.mark.needs("gcc", "root")
+
+
+@pytest.fixture
+def driver(machine):
+    driver = Driver(machine.directory / "nvml")
+    machine.serve(None, "--node-timeout", "2s")
+    machine.start_agent("real", "--interval", "50ms", **driver.environment)
+    return driver
+
+
+@pytest.fixture
+def squatter():
+    """A process of Alice's that is in no task."""
+    with subprocess.Popen(
+        [*as_user(ALICE), "cat"], stdin=subprocess.PIPE, stdout=subprocess.PIPE
+    ) as cat:
+        cat.stdin.write(b"\n")
+        cat.stdin.flush()
+        cat.stdout.readline()  # it is hers by now
+        yield cat
+
+
+def gpu_use(machine, claim):
+    return ((machine.claim(claim)["usage"] or {}).get("gpus") or [{}])[0]
+
+
+def test_a_tasks_use_shows_with_its_age_and_its_release_sums_it_up(machine, driver):
+    driver.set(0, percent=50, milliwatts=300_000, celsius=71, mib="81559 40000")
+    job = machine.job("--task", "train", "--cpus", "0.5")
+    driver.set(0, processes=f"{job.process.pid} 39000 50")
+    until(lambda: gpu_use(machine, job.claim).get("utilisation") == 50)
+    assert "50%   40,000 MiB  300 W  71 C" in machine.cli("status").stdout
+    assert "50%, 40,000 MiB, 300 W, 71 C (" in machine.cli("show", "train").stdout
+    (executor,) = machine.admin.get("/monitor/statistics?node=n1", list)
+    assert (executor["executor_id"], executor["gpus"][0]["power_watts"]) == (job.claim, 300)
+    assert executor["statistics"]["cpus_limit"] == 0.5
+    assert executor["statistics"]["mem_rss_bytes"] > 2**20
+    assert executor["statistics"].keys() >= {"timestamp", "cpus_user_time_secs"}
+
+    driver.set(0, processes="", mib="81559 615")
+    job.finish()
+    summary = machine.events("claim.released")[0]["summary"]
+    assert (summary["mean_utilisation"], summary["peak_memory_mib"]) == (50, 40000)
+    assert summary["energy_joules"] == pytest.approx(300 * 2 * summary["busy_seconds"], rel=0.01)
+    (row,) = json.loads(machine.cli("usage", "--json").stdout)["rows"]
+    assert row["busy_gpu_hours"] * 3600 == pytest.approx(summary["busy_seconds"], rel=0.05)
+    assert machine.events("gpu.used_outside") == []
+
+
+def test_sharers_get_only_their_own_part_and_what_is_unknown_stays_so(machine, driver):
+    one, other = machine.job("--share", "0.5"), machine.job("--share", "0.5")
+    driver.set(0, percent=90, processes=f"{one.process.pid} 1000 70\n{other.process.pid} -1 20")
+    until(lambda: gpu_use(machine, other.claim).get("utilisation") == 20)
+    parts = [gpu_use(machine, job.claim) for job in (one, other)]
+    assert [(p["utilisation"], p["memory_used_mib"], p["power_watts"]) for p in parts] == [
+        (70, 1000, None),
+        (20, None, None),
+    ]
+
+
+def test_use_with_no_claim_is_withheld_and_only_its_user_can_lease_it(machine, driver, squatter):
+    driver.set(0, processes=f"{squatter.pid} 500 10", percent=10)
+    driver.set(1, processes="4194000 500 10")
+    reasons = [f"in use with no claim: {ALICE}", "in use with no claim: owner unknown"]
+    until(lambda: [gpu["reason"] for gpu in machine.gpus()] == reasons)
+    assert f"{ALICE}, with no claim" in machine.cli("history").stdout
+    machine.cli("reserve", user=ALICE, status=1)
+    machine.cli("reserve", "--gpu-ids", "0", user=BOB, status=1)
+    machine.as_admin("reserve", "--gpu-ids", "GPU-1", "--lease")
+
+    lease = machine.cli("reserve", "--gpu-ids", "0", "--lease", user=ALICE).stdout.strip()
+    assert (machine.gpus()[0]["state"], machine.gpus()[0]["reason"]) == ("assigned", None)
+    until(lambda: gpu_use(machine, lease).get("utilisation") == 10)
+    machine.cli("release", lease, user=ALICE)
+    assert machine.states()[0] == "withheld"
+    assert machine.claim(lease)["summary"]["peak_memory_mib"] == 615
+    assert squatter.poll() is None
+    driver.set(0, processes="")
+    until(lambda: machine.states()[0] == "free")
+
+
+def test_a_gpu_on_which_a_process_remains_is_never_free_in_between(machine, squatter):
+    driver = Driver(machine.directory / "nvml")
+    machine.serve()
+    machine.start_agent("real", "--interval", "1h", **driver.environment)
+    job = machine.job()
+    until(lambda: gpu_use(machine, job.claim))
+    driver.set(0, processes=f"{squatter.pid} 500 10")
+    job.finish()
+    position = machine.released(job.claim)["position"]
+    then = machine.admin.get(f"/v1/status?at={position}", dict)
+    assert then["nodes"][0]["gpus"][0]["state"] == "withheld"

@@ -1,0 +1,123 @@
+/* A stand-in for libnvidia-ml.so.1, for the real pynvml to call.
+ *
+ * Each answer is a file in the directory $STANDIN_NVML, named HANDLE.FIELD. A missing file is
+ * NOT_SUPPORTED, and "!15" is error 15. A card's handle is its index, and its slices' are
+ * 100 * (index + 1) and up. The files "hang" and "crash" do as they say.
+ */
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+enum { OK = 0, NOT_SUPPORTED = 3, NOT_FOUND = 6, TOO_SMALL = 7, TIMEOUT = 10, LOST = 15 };
+typedef unsigned long long u64;
+typedef void *Device;
+typedef struct { u64 total, free, used; } Memory;
+typedef struct { unsigned gpu, memory; } Rates;
+typedef struct { unsigned pid; u64 memory; unsigned gpu_instance, compute_instance; } Process;
+typedef struct { unsigned pid; u64 time; unsigned sm, memory, encoder, decoder; } Sample;
+typedef struct { Device device; u64 type, data; unsigned gpu_instance, compute_instance; } Event;
+typedef struct { char legacy[16]; unsigned domain, bus, device, id, subsystem; char bus_id[32]; } Pci;
+
+#define INDEX(device) ((long)(device) - 1)
+#define HANDLE(index) ((Device)((long)(index) + 1))
+#define TRY(call) do { int failed = (call); if (failed) return failed; } while (0)
+
+static char text[4096], path[1024];
+static int registered[64];
+
+static const char *file(const char *name) {
+    snprintf(path, sizeof path, "%s/%s", getenv("STANDIN_NVML"), name);
+    return path;
+}
+
+static int load(const char *name) {
+    while (access(file("hang"), F_OK) == 0) usleep(10000);
+    if (access(file("crash"), F_OK) == 0) _exit(139);
+    FILE *stream = fopen(file(name), "r");
+    if (!stream) return NOT_SUPPORTED;
+    text[fread(text, 1, sizeof text - 1, stream)] = 0;
+    fclose(stream);
+    return text[0] == '!' ? atoi(text + 1) : OK;
+}
+
+static int field(Device device, const char *format, long number) {
+    char suffix[64], name[96];
+    snprintf(name, sizeof name, "%ld.lost", INDEX(device));
+    if (load(name) == OK) return LOST;
+    snprintf(suffix, sizeof suffix, format, number);
+    snprintf(name, sizeof name, "%ld.%s", INDEX(device), suffix);
+    return load(name);
+}
+
+static int number(Device d, const char *name, long n, unsigned *out) { TRY(field(d, name, n)); *out = atoi(text); return OK; }
+static int string(Device d, const char *name, long n, char *out, unsigned size) { TRY(field(d, name, n)); strncpy(out, text, size - 1); return OK; }
+
+int nvmlInitWithFlags(unsigned flags) { return load("count"); }
+int nvmlShutdown(void) { return OK; }
+const char *nvmlErrorString(int error) { return "stand-in error"; }
+int nvmlSystemGetDriverVersion(char *out, unsigned size) { strncpy(out, "580.00", size); return OK; }
+int nvmlDeviceGetCount_v2(unsigned *out) { TRY(load("count")); *out = atoi(text); return OK; }
+int nvmlDeviceGetHandleByIndex_v2(unsigned i, Device *out) { *out = HANDLE(i); return field(*out, "uuid", 0); }
+int nvmlDeviceGetUUID(Device d, char *out, unsigned size) { return string(d, "uuid", 0, out, size); }
+int nvmlDeviceGetName(Device d, char *out, unsigned size) { return string(d, "name", 0, out, size); }
+int nvmlDeviceGetMinorNumber(Device d, unsigned *out) { return number(d, "minor", 0, out); }
+int nvmlDeviceGetPowerUsage(Device d, unsigned *out) { return number(d, "milliwatts", 0, out); }
+int nvmlDeviceGetTemperature(Device d, int sensor, unsigned *out) { return number(d, "celsius", 0, out); }
+int nvmlDeviceGetUtilizationRates(Device d, Rates *out) { return number(d, "percent", 0, &out->gpu); }
+int nvmlDeviceGetPciInfo_v3(Device d, Pci *out) { return string(d, "bus", 0, out->bus_id, 32); }
+int nvmlDeviceGetMigMode(Device d, unsigned *now, unsigned *pending) { return number(d, "mig", 0, now); }
+int nvmlDeviceGetMaxMigDeviceCount(Device d, unsigned *out) { *out = 7; return OK; }
+int nvmlDeviceGetGpuInstanceId(Device d, unsigned *out) { return number(d, "gi", 0, out); }
+int nvmlDeviceGetComputeInstanceId(Device d, unsigned *out) { return number(d, "ci", 0, out); }
+int nvmlDeviceGetNvLinkRemotePciInfo_v2(Device d, unsigned link, Pci *out) { return string(d, "link%ld", link, out->bus_id, 32); }
+int nvmlDeviceGetNvLinkState(Device d, unsigned link, unsigned *out) { TRY(field(d, "link%ld", link)); *out = 1; return OK; }
+int nvmlDeviceGetP2PStatus(Device a, Device b, int kind, unsigned *out) { return kind == 2 ? number(a, "p2p%ld", INDEX(b), out) : NOT_SUPPORTED; }
+int nvmlDeviceGetTopologyCommonAncestor(Device a, Device b, unsigned *out) { return number(a, "distance", 0, out); }
+int nvmlEventSetCreate(void **out) { *out = registered; return OK; }
+int nvmlDeviceRegisterEvents(Device d, u64 types, void *set) { registered[INDEX(d)] = types == 8; return OK; }
+
+int nvmlDeviceGetMigDeviceHandleByIndex(Device d, unsigned i, Device *out) {
+    *out = HANDLE(100 * (INDEX(d) + 1) + i);
+    return field(*out, "uuid", 0) ? NOT_FOUND : OK;
+}
+
+int nvmlDeviceGetMemoryInfo(Device d, Memory *out) {
+    TRY(field(d, "mib", 0));
+    sscanf(text, "%llu %llu", &out->total, &out->used);
+    out->total <<= 20, out->used <<= 20;
+    return OK;
+}
+
+int nvmlDeviceGetTotalEccErrors(Device d, int type, int counter, u64 *out) {
+    TRY(field(d, "ecc", 0));
+    *out = type == 1 && counter == 0 ? atoi(text) : 999; /* uncorrected and volatile */
+    return OK;
+}
+
+/* "processes" has lines of: PID MiB percent. A MiB of -1 is not available. */
+static int listed(Device d, unsigned *count, Process *processes, Sample *samples) {
+    TRY(field(d, "processes", 0));
+    unsigned room = *count, pid, percent;
+    long mib;
+    int used;
+    *count = 0;
+    for (char *at = text; sscanf(at, "%u %ld %u%n", &pid, &mib, &percent, &used) == 3; at += used, ++*count) {
+        if (processes && *count < room) processes[*count] = (Process){pid, mib < 0 ? ~0ULL : (u64)mib << 20, ~0U, ~0U};
+        if (samples && *count < room) samples[*count] = (Sample){pid, 1, percent};
+    }
+    return *count > room ? TOO_SMALL : OK;
+}
+
+int nvmlDeviceGetComputeRunningProcesses_v3(Device d, unsigned *count, Process *out) { return listed(d, count, out, NULL); }
+int nvmlDeviceGetProcessUtilization(Device d, Sample *out, unsigned *count, u64 since) { return listed(d, count, NULL, out); }
+
+int nvmlEventSetWait_v2(void *set, Event *out, unsigned milliseconds) {
+    for (long i = 0; i < 64; i++)
+        if (registered[i] && field(HANDLE(i), "xid", 0) == OK) {
+            *out = (Event){HANDLE(i), 8, atoi(text), ~0U, ~0U};
+            unlink(path);
+            return OK;
+        }
+    return TIMEOUT;
+}

@@ -1,0 +1,84 @@
+"""A real systemd as PID 1 on pure cgroup v2, in namespaces of its own with only loopback.
+
+It runs on a throw-away overlay of the small Debian that scripts/install-tools makes.
+"""
+
+import site
+import subprocess
+from contextlib import contextmanager
+from pathlib import Path
+
+from gpuledger.agent.cgroups import files
+from harness.waiting import until
+
+CHECKOUT = Path(__file__).parents[2]
+IMAGE = CHECKOUT / ".tools" / "systemd-root"
+
+_BOOT = r"""
+scratch=$1 image=$2 checkout=$3 packages=$4
+mount -t tmpfs scratch "$scratch" && cd "$scratch" && mkdir upper work root
+mount -t overlay -o "lowerdir=$image,upperdir=upper,workdir=work" overlay root && cd root
+
+mkdir -p opt/source opt/packages host
+cp -rL "$checkout/service/gpuledger" "$checkout/tests/support/workload.py" opt/source
+chmod -R a+rX opt/source
+mount -o bind,ro "$packages" opt/packages
+printf '/opt/source\n/opt/packages\n' > usr/lib/python3/dist-packages/gpuledger.pth
+printf '#!/bin/sh\nexec python3 -m gpuledger "$@"\n' > usr/local/bin/gpuledger
+chmod 755 usr/local/bin/gpuledger
+cp "$checkout"/deploy/*.service etc/systemd/system
+
+mount -t proc proc proc
+mount -o bind,ro proc/sys proc/sys
+mount -t sysfs -o ro sysfs sys
+mount -t cgroup2 cgroup2 sys/fs/cgroup
+for fresh in run dev; do mount -t tmpfs -o mode=755 tmpfs $fresh; done
+for node in null zero full random urandom tty; do cp -a /dev/$node dev; done
+cp -a /dev/null dev/console
+pivot_root . host
+umount -l /host
+exec env -i container=gpuledger-test /lib/systemd/systemd --unit=basic.target
+"""
+
+
+class Host:
+    def __init__(self, init):
+        self._enter = ["nsenter", "--all", "--target", str(init)]
+
+    def command(self, *words, user="root", slice_="system.slice"):
+        """As a unit, since a process that only entered the namespaces would be outside the tree."""
+        unit = ["systemd-run", "--quiet", "--pipe", "--wait", "--collect", f"--slice={slice_}"]
+        return [*self._enter, *unit, f"--uid={user}", "--property=KillMode=process", *words]
+
+    def run(self, script, check=True):
+        command = self.command("sh", "-ec", script.replace("$", "$$"))
+        done = subprocess.run(command, input="", capture_output=True, text=True)
+        assert not (check and done.returncode), (script, done.stdout, done.stderr)
+        return done.stdout
+
+
+@contextmanager
+def booted(machine):
+    """It lives in the machine's cgroup, and so ends with that."""
+    cgroup, scratch = Path(machine.root.v2, "host"), machine.directory / "host"
+    cgroup.mkdir(parents=True)
+    scratch.mkdir()
+    entering = ["sh", "-c", f'echo $$ > {cgroup}/cgroup.procs && exec "$@"', "sh"]
+    apart = ["unshare", "--cgroup", "--mount", "--pid", "--net", "--uts", "--ipc", "--fork"]
+    places = [scratch, IMAGE, CHECKOUT, site.getsitepackages()[0]]
+    with subprocess.Popen(
+        [*entering, *apart, "sh", "-ec", _BOOT, "sh", *places], stdin=subprocess.DEVNULL
+    ) as outer:
+
+        def init():
+            assert outer.poll() is None, "systemd did not boot"
+            pids = files.pids(cgroup / "init.scope") - {outer.pid, 0}
+            return next(
+                (p for p in pids if Path(f"/proc/{p}/root/run/dbus/system_bus_socket").exists()),
+                None,
+            )
+
+        try:
+            yield Host(until(init, "systemd to boot", 60))
+        finally:
+            files.write(cgroup / "cgroup.kill", "1")
