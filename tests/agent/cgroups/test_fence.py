@@ -26,7 +26,7 @@ def test_a_fence_denies_logins_all_gpus_but_through_run_until_it_is_lifted(machi
             )
         )
 
-    flags = ["--enforce", version, "--interval", "20ms", "--cgroup", f"{machine.cgroup}/tasks"]
+    flags = ["--enforce", version, "--interval", "20ms", "--cgroup", f"{machine.cgroup}/claims"]
     machine.serve()
     machine.start_agent(*flags).stop()
     login = log_in(*WORKLOAD)

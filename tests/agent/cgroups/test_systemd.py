@@ -29,7 +29,8 @@ def test_tasks_and_their_rules_survive_restarts_and_reloads(machine):
         host.run("systemctl start gpuledger user.slice")
         making = "gpuledger token create n1 --role agent --node n1"
         token = until(lambda: host.run(making, check=False), "the service", 120).strip()
-        settings = f"GPULEDGER_TOKEN={token} GPULEDGER_NODE=n1 GPULEDGER_SIMULATE=4 GPULEDGER_FENCE=user.slice"
+        settings = f"GPULEDGER_TOKEN={token} GPULEDGER_NODE=n1"
+        settings += " GPULEDGER_SIMULATE=4 GPULEDGER_FENCE=user.slice"
         host.run(f"mkdir /etc/gpuledger; printf '%s\\n' {settings} > /etc/gpuledger/agent.env")
         host.run("systemctl start gpuledger-agent")
         until(lambda: states() == ["free"] * 4, "the agent", 120)
@@ -40,7 +41,7 @@ def test_tasks_and_their_rules_survive_restarts_and_reloads(machine):
             host.run("systemctl show --value --property Delegate gpuledger-tasks.scope") == "yes\n"
         )
         assert job.claim in host.run(
-            "ls /sys/fs/cgroup/gpuledger.slice/gpuledger-tasks.scope/tasks"
+            "ls /sys/fs/cgroup/gpuledger.slice/gpuledger-tasks.scope/claims"
         )
 
         for upset in (

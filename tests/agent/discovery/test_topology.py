@@ -4,7 +4,11 @@ from gpuledger.agent.discovery import topology
 from gpuledger.agent.errors import CannotStart
 from harness.alibaba import DATA
 
-TABLE = "\t\x1b[4mGPU0\tGPU1\tNIC0\tCPU Affinity\tGPU NUMA ID\x1b[0m\nGPU0\t X \tNV12\tPIX\t0-7\nGPU1\tNV12\t X \tSYS\t0-7\n"
+TABLE = (
+    "\t\x1b[4mGPU0\tGPU1\tNIC0\tCPU Affinity\tGPU NUMA ID\x1b[0m\n"
+    "GPU0\t X \tNV12\tPIX\t0-7\n"
+    "GPU1\tNV12\t X \tSYS\t0-7\n"
+)
 
 
 @pytest.mark.needs("shared")

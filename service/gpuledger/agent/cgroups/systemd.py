@@ -33,7 +33,7 @@ def delegated_cgroup() -> str:
         raise CannotEnforce(
             f"systemd gave no scope for the tasks ({error}); see --cgroup"
         ) from None
-    return f"{scope}/tasks"
+    return f"{scope}/claims"
 
 
 def _start() -> str:
