@@ -1,6 +1,5 @@
 """What a node offers, and faults."""
 
-import shutil
 
 import pytest
 
@@ -74,18 +73,24 @@ def test_mig_slices_are_confined_by_their_capabilities_and_the_parent_is_not_off
 @pytest.mark.needs("shared")
 def test_a_dump_plays_faults_which_name_the_holder_and_clear_by_themselves(machine):
     dump = machine.directory / "dump.xml"
-    ecc = (DATA / "smi-xml-mock/gb200-ecc-injected.xml").read_text()
-    dump.write_text(healthy := ecc.replace("<dram_uncorrectable>5<", "<dram_uncorrectable>0<"))
+    ecc, lost = (
+        (DATA / f"smi-xml-mock/gb200-{n}.xml").read_text() for n in ("ecc-injected", "lost")
+    )
+
+    def reset(text):
+        return text.replace("<dram_uncorrectable>5<", "<dram_uncorrectable>0<")
+
+    dump.write_text(reset(ecc))
     machine.up("--inventory", dump, "--interval", "50ms")
     job = machine.job("--gpu-ids", "1")
-    shutil.copyfile(DATA / "smi-xml-mock/gb200-lost.xml", dump)
-    until(lambda: machine.states() == ["free", "withheld", "free", "free"])
+    dump.write_text(reset(lost))
+    until(lambda: machine.states() == ["free", "withheld"])
     assert job.claim in machine.gpus()[1]["reason"]
     assert list(machine.events("gpu.faulted")[0]["holders"]) == [job.claim]
     dump.write_text(ecc)
-    until(lambda: machine.states() == ["withheld", "assigned", "free", "free"])
-    dump.write_text(healthy)
-    until(lambda: machine.states() == ["free", "assigned", "free", "free"])
+    until(lambda: machine.states() == ["withheld", "assigned"])
+    dump.write_text(reset(ecc))
+    until(lambda: machine.states() == ["free", "assigned"])
     assert "gpu.recovered" in machine.cli("history", "--gpu", "n1:1").stdout
     assert job.finish() == 0
 

@@ -1,6 +1,6 @@
 """What agents measure. Samples are not events: only a claim's Summary reaches the log."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from typing import Annotated, TypeVar
 
 from msgspec import Meta, Struct
@@ -50,18 +50,23 @@ class Readings:
 
     def __init__(self, seconds: Callable[[], float]) -> None:
         self._seconds = seconds
-        self._nodes: dict[str, tuple[float, dict[str, Reading], dict[str, ClaimReading]]] = {}
+        self._gpus: dict[str, tuple[float, dict[str, Reading]]] = {}
+        self._claims: dict[str, tuple[float, dict[str, ClaimReading]]] = {}
 
-    def take(self, node: str, gpus: Iterable[Reading], claims: Iterable[ClaimReading]) -> None:
-        self._nodes[node] = self._seconds(), {g.uuid: g for g in gpus}, {c.claim: c for c in claims}
+    def take(self, node: str, gpus: Sequence[Reading], claims: Sequence[ClaimReading]) -> None:
+        """An agent that has nothing to say leaves its last word standing."""
+        if gpus:
+            self._gpus[node] = self._seconds(), {gpu.uuid: gpu for gpu in gpus}
+        if claims:
+            self._claims[node] = self._seconds(), {claim.claim: claim for claim in claims}
 
     def of_gpu(self, node: str, uuid: str) -> Reading | None:
-        if (known := self._nodes.get(node)) and (found := known[1].get(uuid)):
+        if (known := self._gpus.get(node)) and (found := known[1].get(uuid)):
             return self._aged(found, known[0])
         return None
 
     def of_claim(self, node: str, claim: str) -> ClaimReading | None:
-        if (known := self._nodes.get(node)) and (found := known[2].get(claim)):
+        if (known := self._claims.get(node)) and (found := known[1].get(claim)):
             gpus = tuple(self._aged(gpu, known[0]) for gpu in found.gpus)
             return replace(self._aged(found, known[0]), gpus=gpus)
         return None

@@ -48,13 +48,14 @@ async def test_readings_are_taken_and_xorg_is_no_compute_process():
 
 
 @pytest.mark.needs("shared")
-@pytest.mark.parametrize(
-    ("name", "index", "words"), [("lost", 1, "lost"), ("ecc-injected", 0, "ECC")]
-)
-async def test_a_fault_is_one_cards_alone(name, index, words):
-    survey = await SmiDump(DATA / f"smi-xml-mock/gb200-{name}.xml").survey()
-    ((uuid, problem),) = health.problems(survey, {}).items()
-    assert (uuid, words in problem) == (survey.cards[index].uuid, True)
+async def test_the_mock_dumps_have_their_faults():
+    async def problems(name):
+        survey = await SmiDump(DATA / f"smi-xml-mock/gb200-{name}.xml").survey()
+        return [health.problems(survey, {}).get(card.uuid) for card in survey.cards]
+
+    ecc = "uncorrectable ECC errors; reset the GPU"
+    assert await problems("ecc-injected") == [ecc, None]
+    assert await problems("lost") == [ecc, "the driver reports that the GPU is lost"]
 
 
 @pytest.mark.parametrize(
@@ -83,7 +84,7 @@ async def test_a_dump_reads_the_same_however_it_was_saved_with_unknowns_left_unk
 @pytest.mark.parametrize(
     ("content", "words"),
     [
-        (DUMP[:150], "line 3"),
+        (DUMP[:150], "line 4"),
         ("<html/>", "<html>"),
         (DUMP.replace("GPU-a", "N/A"), "no UUID"),
         (DUMP.replace(">2<", ">two<"), "'two'"),

@@ -19,7 +19,8 @@ def test_the_same_inventory_again_is_no_event(ledger):
 
 def test_a_swapped_card_is_recorded_and_its_successor_is_free(ledger):
     ledger.reserve(gpu_ids=["GPU-b"])
-    (registered,) = ledger.node("n1", cards("GPU-a", "GPU-c", "GPU-d"))
+    registered, fault = ledger.node("n1", cards("GPU-a", "GPU-c", "GPU-d"))
+    assert (fault.gpu, list(fault.holders.values())) == ("GPU-b", ["alice"])
     assert (registered.added, registered.removed) == (("GPU-c", "GPU-d"), ("GPU-b",))
     assert ledger.states("n1") == ["free"] * 3
 

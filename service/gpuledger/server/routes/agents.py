@@ -21,8 +21,7 @@ async def heartbeat(call: Call, name: NodeName, body: HeartbeatReport) -> Pulse:
     From its first heartbeat on, a node goes silent if they stop.
     """
     call.submit(cmd.Heartbeat(call.caller, name, body.outside))
-    if body.gpus or body.claims:
-        call.state.readings.take(name, body.gpus, body.claims)
+    call.state.readings.take(name, body.gpus, body.claims)
     return _pulse(call, name)
 
 
