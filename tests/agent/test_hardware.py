@@ -1,6 +1,5 @@
 """What a node offers, and faults."""
 
-
 import pytest
 
 from harness.alibaba import DATA
@@ -121,19 +120,40 @@ def test_a_hardware_xid_withholds_its_gpu_for_a_time_and_an_applications_does_no
 @pytest.mark.needs("gcc", "root")
 @pytest.mark.parametrize("trouble", ["hang", "crash"])
 def test_a_driver_in_trouble_stops_nothing_and_readings_go_stale(machine, trouble):
-    driver = Driver(machine.directory / "nvml")
-    machine.serve(None, "--node-timeout", "3s")
+    driver = Driver(machine.directory / "nvml", cards=3)
+    machine.serve(None, "--node-timeout", "4s")
     agent = machine.start_agent("real", "--interval", "50ms", **driver.environment)
     running = machine.job()
+    driver.set(2, processes="4194000 1 1")
+    until(lambda: machine.states()[2] == "withheld")
     driver.put(trouble, "")
-    until(lambda: (machine.gpus()[1]["usage"] or {}).get("age_seconds", 0) > 4)
+    until(lambda: (machine.gpus()[1]["usage"] or {}).get("age_seconds", 0) > 5)
     assert machine.gpus()[1]["usage"]["temperature_c"] == 30
     machine.cli("run", "true")
-    assert (machine.states(), machine.events("node.silent")) == (["assigned", "free"], [])
-    if trouble == "crash":
-        agent.kill()
-        agent.start()
+    assert machine.events("node.silent") == []
+    agent.stop()
+    agent.start()
     assert running.finish() == 0
-    assert machine.states() == ["free", "free"]
+    assert machine.states() == ["free", "free", "withheld"]
     driver.put(trouble, None)
     until(lambda: machine.gpus()[1]["usage"]["age_seconds"] < 2)
+
+
+@pytest.mark.needs("gcc")
+def test_a_card_that_has_vanished_neither_stops_a_restart_nor_shifts_which_are_managed(machine):
+    driver = Driver(machine.directory / "nvml", cards=3)
+    machine.serve()
+    agent = machine.start_agent(
+        "real", "--enforce", "none", "--gpu-ids", "0,1", **driver.environment
+    )
+    job = machine.job()
+    agent.stop()
+    driver.put("count", 2)
+    driver.set(1, uuid="GPU-2")
+    agent.start()
+    assert [gpu["uuid"] for gpu in machine.gpus()] == ["GPU-0"]
+    agent.stop()
+    driver.put("count", 1)
+    agent.start()
+    assert "--gpu-ids names 1" in machine.cli("status").stdout
+    assert job.finish() == 0

@@ -78,6 +78,7 @@ def test_use_with_no_claim_is_withheld_and_only_its_user_can_lease_it(machine, d
     assert f"{ALICE}, with no claim" in machine.cli("history").stdout
     machine.cli("reserve", user=ALICE, status=1)
     machine.cli("reserve", "--gpu-ids", "0", user=BOB, status=1)
+    machine.cli("run", "--gpu-ids", "0", "true", user=ALICE, status=125)
     machine.as_admin("reserve", "--gpu-ids", "GPU-1", "--lease")
 
     lease = machine.cli("reserve", "--gpu-ids", "0", "--lease", user=ALICE).stdout.strip()

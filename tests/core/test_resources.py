@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from gpuledger.core import errors, grammar
 from gpuledger.core.resources import Resource, merged
-from tests.support.ledger import Ledger
+from tests.support.ledger import T0, Ledger, running
 
 PORTS = st.sets(st.integers(0, 25))
 
@@ -83,3 +83,9 @@ def test_claims_select_on_attributes(ledger, wanted, node):
 def test_a_claim_cannot_name_a_role_or_a_bad_amount(ledger, resources):
     with pytest.raises(msgspec.ValidationError):
         ledger.reserve(gpus=1, resources=resources)
+
+
+def test_a_grant_that_is_longer_than_any_request_can_still_be_reported(ledger):
+    ports = "[" + ",".join(f"{port}-{port}" for port in range(0, 4000, 2)) + "]"
+    ledger.report("small", [running("f" * 16, [], T0, resources={"ports": ports})])
+    assert granted(ledger.state.claims["f" * 16]) == {"ports": ports}

@@ -110,7 +110,10 @@ static int listed(Device d, unsigned *count, Process *processes, Sample *samples
 }
 
 int nvmlDeviceGetComputeRunningProcesses_v3(Device d, unsigned *count, Process *out) { return listed(d, count, out, NULL); }
-int nvmlDeviceGetProcessUtilization(Device d, Sample *out, unsigned *count, u64 since) { return listed(d, count, NULL, out); }
+int nvmlDeviceGetProcessUtilization(Device d, Sample *out, unsigned *count, u64 since) {
+    if (field(d, "percent", 0) == OK && atoi(text) == 0) return NOT_FOUND; /* as when nothing ran */
+    return listed(d, count, NULL, out);
+}
 
 int nvmlEventSetWait_v2(void *set, Event *out, unsigned milliseconds) {
     for (long i = 0; i < 64; i++)

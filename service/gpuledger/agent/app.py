@@ -16,7 +16,7 @@ from gpuledger.agent.cgroups import choice
 from gpuledger.agent.cgroups.cgroup import Cgroup
 from gpuledger.agent.cgroups.fence import Fence
 from gpuledger.agent.errors import CannotStart
-from gpuledger.agent.guard import keep_guard
+from gpuledger.agent.guard import keep_guard, raise_fences
 from gpuledger.agent.hardware import Hardware
 from gpuledger.agent.jobs import first_to_end
 from gpuledger.agent.journal import Journal
@@ -72,6 +72,7 @@ async def running(node: Node, endpoint: Endpoint) -> AsyncIterator[Running]:
             first_to_end(
                 link.run(),
                 _lasting(monitor.run),
+                _lasting(partial(raise_fences, node.fences, node.hardware, link.in_step)),
                 _lasting(partial(node.hardware.keep_running_hooks, node.interval)),
                 _lasting(
                     partial(keep_guard, supervisor, node.hardware, node.fences, node.interval)

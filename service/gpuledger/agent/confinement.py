@@ -20,6 +20,7 @@ class Confinement:
         self._programs: list[int] = []
         self._last_drift: str | None = None
         self._inventory: object = None
+        hardware.guard(record.devices)
 
     def admit(self, process: Process, uid: int) -> tuple[Limited, ...]:
         """Returns the limits that are in force."""
@@ -58,11 +59,9 @@ class Confinement:
     def _wanted(self) -> Rules:
         record, hardware = self._record, self._hardware
         # Cards can be renumbered. But one that goes unreported is not thereby taken from its task.
-        if self._inventory is not hardware.inventory and hardware.has(record.claim.gpus):
-            record.devices, self._inventory = (
-                hardware.devices_of(record.claim.gpus),
-                hardware.inventory,
-            )
+        if self._inventory is not hardware.inventory:
+            self._inventory = hardware.inventory
+            record.devices = hardware.devices_of(record.claim.gpus) or record.devices
         return hardware.rules(record.devices)
 
     def _drift(self) -> str | None:

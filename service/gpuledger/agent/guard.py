@@ -12,6 +12,16 @@ from gpuledger.agent.task import Task
 logger = logging.getLogger(__name__)
 
 
+async def raise_fences(fences: Sequence[Fence], hardware: Hardware, in_step: asyncio.Event) -> None:
+    """Not until `run` works, or an agent with a wrong token would lock everyone out."""
+    await in_step.wait()
+    for fence in fences:
+        fence.let_rise()
+        fence.keep_up(hardware.rules())
+        logger.info("fenced", extra={"cgroup": fence.directory})
+    await asyncio.Event().wait()
+
+
 async def keep_guard(
     supervisor: Supervisor, hardware: Hardware, fences: Sequence[Fence], interval: float
 ) -> None:
@@ -19,7 +29,7 @@ async def keep_guard(
     failing: set[object] = set()
     while True:
         failed: set[object] = set()
-        subjects: list[Task | Fence] = [*supervisor.live(), *fences]
+        subjects: list[Task | Fence] = [*supervisor.live(), *filter(Fence.was_ever_raised, fences)]
         for subject in subjects:
             try:
                 if not isinstance(subject, Fence):

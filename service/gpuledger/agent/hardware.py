@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
@@ -15,12 +16,13 @@ from gpuledger.agent.cgroups.rules import Rules
 from gpuledger.agent.discovery import devices, health, inventory
 from gpuledger.agent.discovery.devices import NVIDIA_MAJOR, SIMULATED_MAJOR, Number
 from gpuledger.agent.discovery.hooks import Hooks, Output
-from gpuledger.agent.discovery.survey import Card, Source, Survey
+from gpuledger.agent.discovery.survey import Source, Survey, completed, without_readings
 from gpuledger.agent.errors import DiscoveryFailed
 from gpuledger.agent.journal import Journal
 from gpuledger.core.requests import Inventory
 
 HOOK_REST_TICKS = 5
+HURRIED_SECONDS = 2  # for the first survey, when tasks are waiting to be watched
 
 logger = logging.getLogger(__name__)
 
@@ -43,6 +45,7 @@ class Memory(Struct):
     surveyed_at: datetime | None = None
     xids: health.Xids = {}
     hooks: dict[str, Output] = {}
+    managed: dict[str, set[str]] = {}  # by the settings that chose them: indexes can shift
 
 
 class Hardware:
@@ -50,6 +53,7 @@ class Hardware:
         self.inventory = Inventory(())
         self.survey = Survey(())
         self.surveyed = 0.0  # on the monotonic clock
+        self.has_looked = False  # until then, the survey is one from before a restart
         self._source = source
         self._settings = settings
         self._journal = journal
@@ -64,25 +68,25 @@ class Hardware:
         self._found = Inventory(())  # before the hooks
         self._guarded: frozenset[Number] = frozenset()
         self._trouble: str | None = None
+        self._misfit: str | None = None
         self._built_from: object = None
 
     async def start(self, *, has_tasks: bool) -> None:
-        """Raises DiscoveryFailed, unless there are tasks to watch and an earlier survey."""
-        memory, overrides = self._memory, self._settings.overrides
+        """Raises DiscoveryFailed. But tasks need their agent, so with any it makes do."""
+        memory = self._memory
+        can_make_do = has_tasks and memory.survey
         try:
-            self._take(await self._source.survey())
-        except DiscoveryFailed as error:
-            if not (has_tasks and memory.survey and memory.surveyed_at):
+            async with asyncio.timeout(HURRIED_SECONDS if can_make_do else None):
+                self._take(await self._source.survey())
+        except (DiscoveryFailed, TimeoutError) as error:
+            if not (can_make_do and memory.survey and memory.surveyed_at):
                 raise
-            self.survey, self._trouble = memory.survey, f"readings are stale: {error}"
+            self.survey = memory.survey
             self.surveyed = monotonic() - (datetime.now(UTC) - memory.surveyed_at).total_seconds()
-        cards = sum(not card.parent for card in self.survey.cards)
-        if overrides.topology is not None and len(overrides.topology) != cards:
-            raise DiscoveryFailed(
-                f"--topology has {len(overrides.topology)} GPUs, and this node {cards}"
-            )
-        if overrides.gpu_ids is not None or any(r.name == "gpus" for r in overrides.resources):
-            self._managed = inventory.managed(self.survey, overrides)
+            self._trouble = f"readings are stale: {str(error) or 'the driver has yet to answer'}"
+        self._misfit = self._choose_cards()
+        if self._misfit and not has_tasks:
+            raise DiscoveryFailed(self._misfit)
         self._rebuild()
         await self._run_hooks()
 
@@ -112,32 +116,49 @@ class Hardware:
     def has(self, uuids: tuple[str, ...]) -> bool:
         return {gpu.uuid for gpu in self.inventory.gpus}.issuperset(uuids)
 
-    def devices_of(self, uuids: tuple[str, ...]) -> frozenset[Number]:
-        gpus = (gpu for gpu in self.inventory.gpus if gpu.uuid in uuids)
-        return frozenset().union(*map(devices.numbers_of, gpus))
+    def devices_of(self, uuids: tuple[str, ...]) -> frozenset[Number] | None:
+        """None unless each of them is here, and can be named."""
+        found = [devices.numbers_of(gpu) for gpu in self.inventory.gpus if gpu.uuid in uuids]
+        return frozenset().union(*found) if len(found) == len(uuids) and all(found) else None
+
+    def guard(self, numbers: Iterable[Number]) -> None:
+        """A device stays guarded even when it is no longer reported: a task may hold it."""
+        self._guarded = self._guarded.union(numbers)
 
     def rules(self, allowed: frozenset[Number] = frozenset()) -> Rules:
         majors = (NVIDIA_MAJOR, SIMULATED_MAJOR) if self.survey.simulated else (NVIDIA_MAJOR,)
         return Rules(majors, self._guarded, allowed)
 
+    def _choose_cards(self) -> str | None:
+        """Returns how the settings contradict the cards, if they do."""
+        overrides, misfit = self._settings.overrides, None
+        stated = [resource for resource in overrides.resources if resource.name == "gpus"]
+        if overrides.gpu_ids is not None or stated:
+            chosen, misfit = inventory.managed(self.survey, overrides)
+            key = repr((overrides.gpu_ids, stated))
+            if key in self._memory.managed and not self.survey.simulated:
+                chosen = self._memory.managed[key]
+            self._managed, self._memory.managed = chosen, {key: chosen}
+        cards = sum(not card.parent for card in self.survey.cards)
+        if overrides.topology is not None and len(overrides.topology) != cards:
+            return f"--topology has {len(overrides.topology)} GPUs, and this node {cards}"
+        return misfit
+
     def _take(self, survey: Survey) -> None:
-        """A card that no longer answers to its name keeps its place, as lost."""
-        answered = {card.uuid for card in survey.cards}
-        known = (self._memory.survey or self.survey).cards
-        gone = {c.uuid for c in known if c.index in survey.unanswered and c.uuid not in answered}
-        lost = [replace(_identity(c), lost=True) for c in known if gone & {c.uuid, c.parent}]
-        self.survey = replace(survey, cards=(*survey.cards, *lost))
-        self.surveyed = monotonic()
+        self.survey = completed(survey, self._memory.survey)
+        self.surveyed, self.has_looked = monotonic(), True
         self._memory.xids = health.recent_xids(self._memory.xids, survey, self._settings.xid_quiet)
 
     async def _run_hooks(self) -> None:
         await self._hooks.run(self._found)
+        self._built_from = None  # device nodes may have come or gone, which no survey shows
         self._rebuild()
 
     def _rebuild(self) -> None:
-        survey, memory = self._with_known_names(), self._memory
+        survey, memory = without_readings(self.survey), self._memory
         problems = health.problems(self.survey, memory.xids)
-        warnings = [*filter(None, [self._trouble]), *self._hooks.failures.values()]
+        warnings = [*filter(None, [self._trouble, self._misfit]), *self._hooks.failures.values()]
+        warnings += [f"GPU {index} does not answer, and is left out" for index in survey.unanswered]
         built_from = survey, problems, warnings, dict(self._hooks.last_good), memory.xids
         if built_from == self._built_from:
             return
@@ -151,23 +172,12 @@ class Hardware:
             warnings=tuple(_as_note(warning) for warning in warnings[:64]),
         )
         everyone = map(devices.numbers_of, [*every, *hooked.gpus])
-        self._guarded = frozenset(devices.numbers(devices.for_no_task())).union(*everyone)
+        self.guard(devices.numbers(devices.for_no_task()).union(*everyone))
         self._built_from = built_from
 
         memory.survey, memory.hooks = survey, self._hooks.last_good
         memory.surveyed_at = datetime.now(UTC) - timedelta(seconds=monotonic() - self.surveyed)
         self._journal.remember("hardware", memory)
-
-    def _with_known_names(self) -> Survey:
-        """The cards without their readings. A sick one keeps what it said of itself when well."""
-        known = {card.uuid: card for card in (self._memory.survey or self.survey).cards}
-        cards = (known.get(c.uuid, c) if c.lost else c for c in self.survey.cards)
-        return replace(self.survey, cards=tuple(map(_identity, cards)), unanswered=())
-
-
-def _identity(card: Card) -> Card:
-    names = ("uuid", "index", "minor", "model", "memory_mib", "bus_id", "parent", "instance", "mig")
-    return Card(**{name: getattr(card, name) for name in names})
 
 
 def _as_note(text: str) -> str:

@@ -36,7 +36,7 @@ logger = logging.getLogger(__name__)
 
 def application(service: Service, supervisor: Supervisor, link: Link) -> web.Application:
     async def introduce(request: web.Request) -> web.Response:
-        report = supervisor.report({})
+        report = supervisor.report(None)
         return _json(
             protocol.Introduction(service.node, report.enforcement, report.inventory, link.trouble)
         )

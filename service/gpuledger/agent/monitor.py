@@ -46,7 +46,7 @@ class Monitor:
         self, hardware: Hardware, supervisor: Supervisor, service: Service, interval: float
     ) -> None:
         self.news = asyncio.Event()  # the service should hear of something now
-        self.outside: Outside = {}
+        self.outside: Outside | None = None  # unknown, until the GPUs have been looked at
         self._hardware = hardware
         self._supervisor = supervisor
         self._service = service
@@ -57,7 +57,8 @@ class Monitor:
         self._looking: asyncio.Task[None] | None = None
 
     async def start(self) -> None:
-        await self._attribute()
+        if self._hardware.has_looked:
+            await self._attribute()
 
     async def run(self) -> None:
         saved = monotonic()
@@ -91,7 +92,7 @@ class Monitor:
                 await asyncio.wait_for(self._look(), LAST_LOOK_SECONDS)
             task.is_summed_up = True
             task.update(summary=task.record.totals.summary())
-        if self.outside.keys() & task.record.claim.gpus:
+        if self.outside and self.outside.keys() & task.record.claim.gpus:
             await self._service.heartbeat(self.heartbeat())
 
     async def _look(self) -> None:
@@ -132,7 +133,9 @@ class Monitor:
         found = {uuid: tuple(sorted(names, key=str)[:64]) for uuid, names in users.items()}
         # A card that cannot list its processes has not thereby lost them.
         unlisted = {uuid for uuid, card in self._cards().items() if card.processes is None}
-        self.outside = {u: names for u, names in self.outside.items() if u in unlisted} | found
+        self.outside = {
+            u: names for u, names in (self.outside or {}).items() if u in unlisted
+        } | found
 
     async def _use(self, uuid: str, pid: int) -> Use:
         process = Process.find(pid)
@@ -165,6 +168,10 @@ class Monitor:
         pids = [
             pid for (uuid, pid), use in self._uses.items() if (uuid, use) == (card.uuid, theirs)
         ]
+        if not pids and Use(None, None) in (
+            u for (at, _), u in self._uses.items() if at == card.uuid
+        ):
+            card = replace(card, processes=None)  # the one that cannot be traced may be theirs
         return meter.shared(card, pids, 0)
 
     def _claim_reading(self, holder: Holder, age: float) -> ClaimReading | None:

@@ -84,7 +84,7 @@ class Supervisor:
                 claim = await self._begin(claim, peer, start.program)
         return Started(claim, peer.process.name)
 
-    def report(self, outside: Outside) -> Report:
+    def report(self, outside: Outside | None) -> Report:
         claims = tuple(task.record.claim for task in self.tasks.values() if task.record.assigned)
         inventory, journal = self._hardware.inventory, self._journal
         return Report(

@@ -49,10 +49,6 @@ async def prepare(stack: AsyncExitStack, settings: Settings, *, lenient: bool) -
         logger.warning("nothing is enforced", extra={"reason": why_unenforced})
 
     fences = [Fence.for_agent(cgroup, root) for cgroup in settings["fence"]]
-    for fence in fences:
-        fence.let_rise()
-        fence.keep_up(found.rules())
-        logger.info("fenced", extra={"cgroup": fence.directory})
     timing = settings["grace"], settings["interval"]
     node = app.Node(name, settings["socket"], journal, found, root, fences, *timing)
     return Prepared(node, why_simulated, why_unenforced)

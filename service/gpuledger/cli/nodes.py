@@ -134,17 +134,18 @@ def drain(target: str, reason: str, wait: bool) -> None:
     """
     client = connect.client(privileged=True)
     done = _set(client, "/v1/cordons/{}", target, reason)
+    # A claim that was released by force may still be running.
+    awaited = {claim.id for claim in done.claims} | {hold.claim for hold in done.holds}
     if not wait:
-        say(f"{_name(done)} is {'draining' if done.claims else 'drained'}{_still(done)}")
+        say(f"{_name(done)} is {'draining' if awaited else 'drained'}{_still(done)}")
         return
-    if done.claims:
+    if awaited:
         tell(f"{_name(done)} is draining{_still(done)}")
-    awaited, after = {claim.id for claim in done.claims}, None
+    after = None
     while awaited:
         now = client.get(
             route("/v1/assignments", node=done.node, after=after, wait=60), Assignments
         )
-        # A claim released by force may still be running.
         awaited &= {claim.id for claim in now.claims} | {hold.claim for hold in now.holds}
         after = now.position
     say(f"{_name(done)} is drained")

@@ -30,7 +30,9 @@ def _objection(state: State, event: Event) -> str | None:
         case ev.ClaimFact() if fact.claim not in state.claims:
             return f"claim {fact.claim} is not live"
         case ev.ClaimRenumbered():
-            if [g.uuid for g in fact.gpus] != [g.uuid for g in state.claims[fact.claim].gpus]:
+            if [(g.uuid, g.parent) for g in fact.gpus] != [
+                (g.uuid, g.parent) for g in state.claims[fact.claim].gpus
+            ]:
                 return f"claim {fact.claim} changes GPUs"
         case ev.NodeRegistered():
             if len({gpu.uuid for gpu in fact.gpus}) != len(fact.gpus):

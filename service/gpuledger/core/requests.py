@@ -196,7 +196,7 @@ class RunningClaim(Body, frozen=True):
     share: Share = 1.0
     transient: bool = False
     program: Name | None = None
-    resources: Values = {}
+    resources: dict[str, str | int | float] = {}  # a grant can be longer than what asked for it
     limits: Annotated[tuple[Limited, ...], Meta(max_length=2)] = ()
     summary: Summary | None = None
 

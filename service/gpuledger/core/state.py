@@ -38,6 +38,7 @@ class State:
         self.claim_counts: Counter[str] = Counter()  # by owner
         self.node_sizes: Counter[tuple[Model, int]] = Counter()
         self.tokens_by_hash: dict[str, Token] = {}
+        self._sliced: dict[str, dict[str, None]] = {}  # UUID -> the claims on its MIG slices
         self._holds_on: dict[str, dict[str, Hold]] = {}
         self._stock = Stock()
         self._stale: dict[str, None] = {}
@@ -77,7 +78,9 @@ class State:
         self.claim_counts[claim.owner] += 1
         for gpu in claim.gpus:
             self.holders.setdefault(gpu.uuid, {})[claim.id] = claim.share_milli
-        self._touch(gpu.uuid for gpu in claim.gpus)
+        for parent in _parents(claim):
+            self._sliced.setdefault(parent, {})[claim.id] = None
+        self._touch((*claim.uuids, *_parents(claim)))
 
     def remove_claim(self, claim: Claim) -> None:
         del self.claims[claim.id]
@@ -86,7 +89,9 @@ class State:
         self.claim_counts[claim.owner] -= 1
         for gpu in claim.gpus:
             _drop(self.holders, gpu.uuid, claim.id)
-        self._touch(gpu.uuid for gpu in claim.gpus)
+        for parent in _parents(claim):
+            _drop(self._sliced, parent, claim.id)
+        self._touch((*claim.uuids, *_parents(claim)))
 
     def add_hold(self, hold: Hold) -> None:
         self.holds[hold.claim] = hold
@@ -180,6 +185,8 @@ class State:
                 return f"still held by claim {holder.id} on {holder.node}"
         if gpu.parent and gpu.parent in self.holders:  # MIG was switched on under that claim
             return f"its card is held whole by claim {next(iter(self.holders[gpu.parent]))}"
+        if uuid in self._sliced:  # and the other way round
+            return f"a slice of it is held by claim {next(iter(self._sliced[uuid]))}"
         return None
 
     def stock(self) -> Stock:
@@ -209,6 +216,10 @@ class State:
         for uuid in uuids:
             for node in self.homes.get(uuid, ()):
                 self._stale[node] = None
+
+
+def _parents(claim: Claim) -> set[str]:
+    return {gpu.parent for gpu in claim.gpus if gpu.parent}
 
 
 def _drop(index: dict[K, dict[str, V]], key: K, member: str) -> None:

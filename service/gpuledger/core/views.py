@@ -83,12 +83,13 @@ class GpuView(Struct, frozen=True):
 
 
 class Cordoned(Struct, frozen=True):
-    """A node or one of its GPUs, with the claims that are still on it."""
+    """A node or one of its GPUs, with the claims, and the holds, that are still on it."""
 
     node: str
     gpu: str | None
     cordon: str | None
     claims: list[ClaimView]
+    holds: list[Hold]
 
 
 class NodeView(Struct, frozen=True):
@@ -254,7 +255,13 @@ def cordoned(state: State, node: str, uuid: str | None) -> Cordoned:
         if uuid is None or any(uuid in (gpu.uuid, gpu.parent) for gpu in claim.gpus)
     ]
     reason = state.gpu_cordons.get(uuid) if uuid else state.nodes[node].cordon
-    return Cordoned(node, uuid, reason, claims)
+    parts = {gpu.uuid for gpu in state.nodes[node].gpus if uuid in (gpu.uuid, gpu.parent)}
+    holds = [
+        hold
+        for hold in state.holds.values()
+        if hold.node == node and (uuid is None or parts.intersection(hold.gpus))
+    ]
+    return Cordoned(node, uuid, reason, claims, holds)
 
 
 def token_view(token: records.Token) -> TokenView:

@@ -31,9 +31,12 @@ def test_a_fence_denies_logins_all_gpus_but_through_run_until_it_is_lifted(machi
     machine.start_agent(*flags).stop()
     login = log_in(*WORKLOAD)
     assert ALICE in machine.cli("fence", name, "--dry-run").stdout
+    wrong = {"GPULEDGER_URL": machine.service.url, "GPULEDGER_TOKEN": "wrong"}
+    machine.cli(*machine.agent.command[3:], "--fence", name, env=wrong, status=1)
     assert login.open_minors() == [0, 1, 2, 3]
 
     agent = machine.start_agent(*flags, "--fence", name)
+    until(lambda: "fenced" in agent.log.read_text())
     assert login.open_minors() == []
     assert login.ask("open /dev/null") == "OK"
     assert log_in(*GPULEDGER, "run", *WORKLOAD).open_minors() == [0]

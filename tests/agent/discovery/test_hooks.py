@@ -89,4 +89,11 @@ def test_another_vendors_devices_are_handed_out_and_confined_with_all_their_node
     assert [job.ask(f"open {path}") for path in nodes] == ["ENXIO", "ENXIO", "EPERM", "EPERM"]
     assert job.open_minors() == []
     until(lambda: earlier.ask(f"open {nodes[3]}") == "EPERM")
+
+    hook(machine, "npus", "true")  # what a task holds stays guarded, even if it is not reported
+    until(lambda: len(machine.gpus()) == 4)
+    assert (job.ask(f"open {nodes[0]}"), machine.job().ask(f"open {nodes[0]}")) == (
+        "ENXIO",
+        "EPERM",
+    )
     assert machine.events("claim.incident") == []

@@ -104,3 +104,9 @@ async def test_a_driver_in_trouble_is_a_failure_that_passes(
             await source.survey()
     driver.put(file, 3 if file == "count" else None)
     assert len((await source.survey()).cards) == 3
+
+
+async def test_no_sample_means_idle_and_a_failed_mig_question_means_unknown(driver, source):
+    driver.set(0, processes="41 2048 0", mig="!999")
+    card = (await source.survey()).cards[0]
+    assert (card.processes, card.mig) == ((GpuProcess(41, 2048, 0),), None)

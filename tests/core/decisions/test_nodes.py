@@ -73,3 +73,18 @@ def test_silence_closes_a_node_and_frees_nothing(ledger):
 
 def test_a_node_with_no_agent_never_goes_silent(ledger):
     assert ledger.do(cmd.MarkSilent(SYSTEM, {"n1": ledger.now})) == []
+
+
+def test_a_card_and_its_slices_are_never_held_together(ledger):
+    whole, slice_ = cards("GPU-m"), {"uuid": "MIG-m", "minor": 0, "parent": "GPU-m"}
+    for before, after, held, other in (
+        (whole, [slice_], "GPU-m", "MIG-m"),
+        ([slice_], whole, "MIG-m", "GPU-m"),
+    ):
+        ledger.node("n2", before)
+        claim = ledger.reserve(gpu_ids=[held])
+        ledger.node("n2", after)
+        with pytest.raises(errors.NoRoom, match="held"):
+            ledger.reserve(BOB, gpus=1, node="n2")
+        ledger.release(claim)
+        ledger.release(ledger.reserve(gpu_ids=[other]))

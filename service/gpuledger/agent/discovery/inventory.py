@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 
 from gpuledger.agent.discovery import devices
-from gpuledger.agent.discovery.survey import Card, Survey
+from gpuledger.agent.discovery.survey import Survey
 from gpuledger.agent.errors import DiscoveryFailed
 from gpuledger.core import grammar
 from gpuledger.core.fields import WHOLE, explain
@@ -57,17 +57,20 @@ def host_resources(data_dir: Path) -> tuple[Resource, ...]:
     )
 
 
-def managed(survey: Survey, overrides: Overrides) -> set[str]:
-    """The UUIDs of the cards, or single slices, that --gpu-ids and `gpus:N` leave to us."""
-    cards = [card for card in survey.cards if not card.parent]
+def managed(survey: Survey, overrides: Overrides) -> tuple[set[str], str | None]:
+    """The UUIDs that --gpu-ids and `gpus:N` leave to us, and how those contradict the node."""
+    cards, fault = [card for card in survey.cards if not card.parent], None
     if overrides.gpu_ids is not None:
-        cards = [_named(survey, name) for name in dict.fromkeys(overrides.gpu_ids)]
+        known = {name: card for card in survey.cards for name in (card.uuid, str(card.index))}
+        cards = list(dict.fromkeys(known[name] for name in overrides.gpu_ids if name in known))
+        if unknown := [name for name in overrides.gpu_ids if name not in known]:
+            fault = f"--gpu-ids names {unknown[0]}, which is no index or UUID of this node"
     stated = [resource for resource in overrides.resources if resource.name == "gpus"]
     count = sum(map(grammar.whole_gpus, stated)) if stated else len(cards)
     if count > len(cards) or (overrides.gpu_ids is not None and count != len(cards)):
         there = "--gpu-ids names" if overrides.gpu_ids is not None else "this node has"
-        raise DiscoveryFailed(f"--resources gives {count} gpus in all, but {there} {len(cards)}")
-    return {card.uuid for card in cards[:count]}
+        fault = fault or f"--resources gives {count} gpus in all, but {there} {len(cards)}"
+    return {card.uuid for card in cards[:count]}, fault
 
 
 def compose(
@@ -108,10 +111,3 @@ def checked(fields: dict[str, Any]) -> Inventory:
         return msgspec.json.decode(msgspec.json.encode(fields), type=Inventory)
     except (msgspec.DecodeError, UnicodeError) as error:
         raise DiscoveryFailed(f"the inventory is not valid: {explain(error)}") from None
-
-
-def _named(survey: Survey, name: str) -> Card:
-    for card in survey.cards:
-        if name in (card.uuid, str(card.index)):
-            return card
-    raise DiscoveryFailed(f"--gpu-ids names {name}, which is no index or UUID of this node")

@@ -30,6 +30,9 @@ class Nvml:
     async def survey(self) -> Survey:
         try:
             answer = await self._ask()
+        except asyncio.CancelledError:
+            await self.close()  # or its late answer would be taken for the next one
+            raise
         except (OSError, ValueError, msgspec.DecodeError) as error:
             await self.close()
             what = "does not answer" if isinstance(error, TimeoutError) else "has crashed"

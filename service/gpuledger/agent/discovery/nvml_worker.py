@@ -25,11 +25,14 @@ class Asker:
 
     def __init__(self) -> None:
         self.lost = False
+        self.error = 0  # of the last call
 
     def __call__(self, call: Callable[..., Any], *arguments: Any) -> Any:
+        self.error = 0
         try:
             return call(*arguments)
         except nv.NVMLError as error:
+            self.error = error.value
             self.lost |= error.value == nv.NVML_ERROR_GPU_IS_LOST
             return None
 
@@ -66,7 +69,7 @@ class Surveyor:
         xids, slices = self._xids(), []
         for card in cards:
             card["xids"] = [xid for uuid, xid in xids if uuid == card["uuid"]]
-            if card["mig"]:
+            if card["mig"] is not False:
                 slices += _slices(handles[card["uuid"]], card)
         cards += [slice_ | {"index": count + place} for place, slice_ in enumerate(slices)]
         driver = ask(nv.nvmlSystemGetDriverVersion)
@@ -74,7 +77,11 @@ class Surveyor:
 
     def _card(self, handle: Any) -> Json:
         ask = Asker()
-        mig, pci = ask(nv.nvmlDeviceGetMigMode, handle), ask(nv.nvmlDeviceGetPciInfo, handle)
+        modes = ask(nv.nvmlDeviceGetMigMode, handle)
+        mig = modes[0] == nv.NVML_DEVICE_MIG_ENABLE if modes else None
+        if ask.error in (nv.NVML_ERROR_NOT_SUPPORTED, nv.NVML_ERROR_FUNCTION_NOT_FOUND):
+            mig = False
+        pci = ask(nv.nvmlDeviceGetPciInfo, handle)
         rates, milliwatts = (
             ask(nv.nvmlDeviceGetUtilizationRates, handle),
             ask(nv.nvmlDeviceGetPowerUsage, handle),
@@ -83,7 +90,7 @@ class Surveyor:
         card = _common(ask, handle) | {
             "minor": ask(nv.nvmlDeviceGetMinorNumber, handle),
             "bus_id": pci and pci.busId,
-            "mig": bool(mig) and mig[0] == nv.NVML_DEVICE_MIG_ENABLE,
+            "mig": mig,
             "ecc_errors": ask(nv.nvmlDeviceGetTotalEccErrors, handle, *ecc),
             "utilisation": rates and rates.gpu,
             "power_watts": None if milliwatts is None else milliwatts / 1000,
@@ -94,7 +101,7 @@ class Surveyor:
         elif card["processes"]:
             samples = ask(nv.nvmlDeviceGetProcessUtilization, handle, self._since_us)
             busy = {sample.pid: sample.smUtil for sample in samples or () if sample.smUtil <= 100}
-            for process in card["processes"] if samples else ():
+            for process in card["processes"] if ask.error in (0, nv.NVML_ERROR_NOT_FOUND) else ():
                 process["utilisation"] = busy.get(process["pid"], 0)  # an idle one has no sample
         return card | {"lost": ask.lost}
 

@@ -3,6 +3,7 @@
 from typing import Protocol
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 
 class GpuProcess(Struct, frozen=True):
@@ -24,7 +25,7 @@ class Card(Struct, frozen=True):
     bus_id: str | None = None
     parent: str | None = None
     instance: tuple[int, int] | None = None  # a slice's GPU instance and compute instance
-    mig: bool = False
+    mig: bool | None = False
 
     lost: bool = False
     ecc_errors: int | None = None  # uncorrectable, since the last reset
@@ -50,3 +51,42 @@ class Source(Protocol):
         """Raises DiscoveryFailed."""
 
     async def close(self) -> None: ...
+
+
+_IDENTITY = ("uuid", "index", "minor", "model", "memory_mib", "bus_id", "parent", "instance", "mig")
+
+
+def without_readings(survey: Survey) -> Survey:
+    cards = (Card(**{name: getattr(card, name) for name in _IDENTITY}) for card in survey.cards)
+    return replace(survey, cards=tuple(cards))
+
+
+def completed(survey: Survey, earlier: Survey | None) -> Survey:
+    """What a sick card no longer says of itself is taken from when it was well.
+
+    One that does not even answer to its name keeps its place, and its slices, as lost.
+    """
+    known = {card.uuid: card for card in earlier.cards} if earlier else {}
+    cards = []
+    for card in survey.cards:
+        unknown = [name for name in _IDENTITY if getattr(card, name) is None]
+        old = known.get(card.uuid, card)
+        cards.append(replace(card, **{name: getattr(old, name) for name in unknown}))
+
+    answered = {card.uuid for card in cards}
+    missing = [card for card in known.values() if card.uuid not in answered]
+    mute = {c.uuid for c in missing if not c.parent and c.index in survey.unanswered}
+    sick = mute | {card.uuid for card in cards if card.lost}
+    cards += [replace(card, lost=True) for card in missing if sick & {card.uuid, card.parent}]
+
+    wholes = sorted((card for card in cards if not card.parent), key=lambda card: card.index)
+    places = {card.uuid: card.index for card in wholes}
+    slices = sorted(
+        (c for c in cards if c.parent), key=lambda c: (places.get(c.parent or "", 0), c.index)
+    )
+    first = max([*places.values(), *survey.unanswered], default=-1) + 1
+    return replace(
+        survey,
+        cards=(*wholes, *(replace(card, index=first + n) for n, card in enumerate(slices))),
+        unanswered=tuple(index for index in survey.unanswered if index not in places.values()),
+    )

@@ -92,7 +92,7 @@ def inventory_changes(state: State, name: str, inventory: Inventory) -> list[Fac
     facts += _health(state, name, before, after)
     for claim in state.claims_on(name):
         # A card that is gone stays in its claim, so that it is not granted again elsewhere.
-        current = tuple(after.get(gpu.uuid, gpu) for gpu in claim.gpus)
+        current = tuple(replace(after.get(g.uuid, g), parent=g.parent) for g in claim.gpus)
         if _numbers(current) != _numbers(claim.gpus):
             facts.append(ev.ClaimRenumbered(claim.id, current))
     return facts

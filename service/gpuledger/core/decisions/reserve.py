@@ -1,5 +1,6 @@
 """Granting a new claim: all or nothing."""
 
+from collections.abc import Callable
 from datetime import datetime, timedelta
 from hashlib import sha256
 
@@ -38,9 +39,11 @@ def reserve(state: State, command: cmd.Reserve, now: datetime) -> list[Fact]:
         raise Impossible(f"there is no node {node}")
     needs = Needs(state, request)
     if request.gpu_ids:
-        placement = _named(
-            state, demand, request.gpu_ids, None if caller.role == "admin" else owner
-        )
+        # A GPU in use with no claim can be had only as a lease, by its user or by an admin.
+        def is_excused(users: tuple[str | None, ...]) -> bool:
+            return not request.transient and (caller.role == "admin" or set(users) == {owner})
+
+        placement = _named(state, demand, request.gpu_ids, is_excused)
         if not needs.are_met_on(placement.node):
             raise needs.refusal([state.nodes[placement.node]])
     elif found := place(state.stock(), demand, needs.are_met_on):
@@ -104,9 +107,11 @@ def _check_task(state: State, task: str, worker: str | None, owner: str) -> None
 
 
 def _named(
-    state: State, demand: Demand, gpu_ids: tuple[str | int, ...], user: str | None
+    state: State,
+    demand: Demand,
+    gpu_ids: tuple[str | int, ...],
+    is_excused: Callable[[tuple[str | None, ...]], bool],
 ) -> Placement:
-    """A GPU in use with no claim can be named by the `user` who is on it, or by an admin (None)."""
     node = state.nodes[demand.node] if demand.node else _home_of(state, gpu_ids[0])
     gpus = tuple(_find(node, gpu_id) for gpu_id in gpu_ids)
     if len(set(gpus)) != len(gpus):
@@ -117,7 +122,7 @@ def _named(
         if not demand.may_have(gpu):
             raise Impossible(f"GPU {gpu.uuid} is set aside for project {gpu.project}")
     for gpu in gpus:
-        excused = user is None or set(node.users_outside(gpu.uuid)) == {user}
+        excused = is_excused(node.users_outside(gpu.uuid))
         why_not = state.why_unfit if excused else state.why_withheld
         if reason := state.why_closed(node) or why_not(node, gpu):
             raise NoRoom(f"GPU {node.name}:{gpu.index} is withheld: {reason}")
