@@ -38,6 +38,7 @@ def test_the_verifier_in_the_docs_agrees(tmp_path):
         )
 
     assert verify(EXPORT).stdout.decode().strip() == CHECKPOINT
+    assert verify(b"\xef\xbb\xbf" + EXPORT.replace(b"\n", b"\r\n\r\n")).returncode == 0
     forged = verify(EXPORT.replace(b"bob", b"eve"))
     assert (forged.returncode, b"17" in forged.stderr) == (1, True)
 

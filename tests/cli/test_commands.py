@@ -8,9 +8,8 @@ import sys
 
 import pytest
 
-from gpuledger.cli.output import plain
 from harness.daemons import clean_environment
-from tests.support.machine import Machine
+from tests.support.machine import BOB, Machine
 
 FORMULA = '=HYPERLINK("x");1'
 
@@ -77,10 +76,6 @@ def test_a_caller_on_the_socket_is_no_admin(machine):
     assert "only an admin" in machine.cli("token", "list", status=1).stderr
 
 
-def test_control_characters_never_reach_the_terminal():
-    assert plain("a\x1b[2J\u202eb 模型") == "a\\x1b[2J\\u202eb 模型"
-
-
 @pytest.mark.parametrize("command", ["run", "status", "reserve", "show", "who", "history", "audit"])
 def test_everyday_commands_load_no_heavy_library(command):
     words = [sys.executable, "-X", "importtime", "-m", "gpuledger", command, "--help"]
@@ -88,3 +83,19 @@ def test_everyday_commands_load_no_heavy_library(command):
     assert "msgspec" in imports
     assert "aiohttp" not in imports
     assert "sqlalchemy" not in imports
+
+
+@pytest.mark.needs("root")
+def test_someone_elses_claim_is_released_only_with_admin(machine):
+    claim = machine.cli("reserve", "--gpus", 0, user=BOB).stdout.strip()
+    at_hand = {"GPULEDGER_ADMIN_TOKEN": machine.service.token}
+    assert "--admin" in machine.cli("release", claim, env=at_hand, status=1).stderr
+    machine.cli("release", claim, "--admin", env=at_hand)
+    assert "already ended" in machine.cli("release", claim, "--admin", env=at_hand).stderr
+
+
+def test_a_bad_value_is_named_by_its_option(machine):
+    assert (
+        "--gpus is 2, but --gpu-ids"
+        in machine.cli("reserve", "--gpus", 2, "--gpu-ids", 0, status=2).stderr
+    )

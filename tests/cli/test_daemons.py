@@ -7,7 +7,9 @@ import stat
 import pytest
 import trustme
 
+from gpuledger.agent.discovery import nvml
 from harness.waiting import until
+from tests.support.standin_nvml import Driver
 
 
 def started(machine, verb, *flags, **options):
@@ -88,3 +90,15 @@ def test_an_agent_with_a_foreign_token_refuses_to_start(machine):
     }
     refusal = machine.cli("agent", *machine.node_flags("--enforce", "none"), env=settings, status=1)
     assert "the agent of n1" in refusal.stderr
+
+
+@pytest.mark.needs("gcc")
+def test_with_no_card_up_simulates_eight_and_says_so_each_time(machine, monkeypatch):
+    if any(nvml._is_nvidia_card(device) for device in nvml.PCI_DEVICES.glob("*")):
+        pytest.skip("this machine has an NVIDIA card")
+    for name, value in Driver(machine.directory / "nvml", cards=0).environment.items():
+        monkeypatch.setenv(name, value)
+    up, _ = machine.up("real"), machine.job()
+    up.stop()
+    up.log.unlink()
+    assert "8 simulated GPUs (this machine has no NVIDIA GPU)" in machine.up("real").log.read_text()

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from gpuledger.core import errors, grammar
 from gpuledger.core.resources import Resource, merged
-from tests.support.ledger import T0, Ledger, running
+from tests.support.ledger import T0, Ledger, cards, running
 
 PORTS = st.sets(st.integers(0, 25))
 
@@ -89,3 +89,8 @@ def test_a_grant_that_is_longer_than_any_request_can_still_be_reported(ledger):
     ports = "[" + ",".join(f"{port}-{port}" for port in range(0, 4000, 2)) + "]"
     ledger.report("small", [running("f" * 16, [], T0, resources={"ports": ports})])
     assert granted(ledger.state.claims["f" * 16]) == {"ports": ports}
+
+
+def test_a_role_takes_nvidias_cards_before_other_devices(ledger):
+    ledger.node("mixed", cards("GPU-m0", "GPU-m1", "npu-0"), resources={"gpus(ml)": 1})
+    assert [gpu.project for gpu in ledger.gpus("mixed")] == [None, "ml", None]

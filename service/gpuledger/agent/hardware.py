@@ -40,7 +40,7 @@ class Settings:
 class Memory(Struct):
     """What a restart must not forget, even if the driver or a hook is failing just then."""
 
-    boot_id: str = ""
+    setting: str = ""  # the boot and the kind of source, outside which its survey means nothing
     survey: Survey | None = None
     surveyed_at: datetime | None = None
     xids: health.Xids = {}
@@ -58,8 +58,8 @@ class Hardware:
         self._settings = settings
         self._journal = journal
         self._memory = journal.recall("hardware", Memory) or Memory()
-        if self._memory.boot_id != (boot_id := processes.boot_id()):
-            self._memory = Memory(boot_id, hooks=self._memory.hooks)
+        if self._memory.setting != (setting := f"{processes.boot_id()} {type(source).__name__}"):
+            self._memory = Memory(setting, hooks=self._memory.hooks)
         self._hooks = Hooks(
             settings.node, settings.hooks, settings.hook_seconds, self._memory.hooks
         )

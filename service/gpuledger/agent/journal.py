@@ -40,6 +40,7 @@ class Record(msgspec.Struct):
     unreported: list[CommandReport] = []  # guests' ends that the service has yet to hear of
     incidents: list[IncidentReport] = []  # likewise
     cause: AgentReason | None = None
+    note: str | None = None
     devices: frozenset[tuple[int, int]] = frozenset()  # what its rules allow
     totals: Totals = msgspec.field(default_factory=Totals)
 

@@ -182,6 +182,9 @@ class Task:
             self._signal(signal.SIGKILL)
             return self._is_empty() and self.record.cgroup.remove()
 
+        if self.record.cgroup.ran_out_of_memory():
+            self.record.note = "the kernel killed a process for want of memory"
+            self.warning = f"claim {self.id}: {self.record.note}; see --mem"
         if not await _until(emptied, STUCK_SECONDS):
             pids = ", ".join(str(process.pid) for process in list(self._processes())[:5])
             self.note("stuck", f"a process will not die (PID {pids or 'unknown'})")
@@ -198,6 +201,7 @@ class Task:
                 claim = self.record.claim
                 late = claim.ended_at and datetime.now(UTC) - claim.ended_at > LATE
                 request = ReleaseRequest(
+                    reason=self.record.note,
                     cause=self.record.cause,
                     exit_status=claim.exit_status,
                     occurred_at=claim.ended_at if late else None,

@@ -11,12 +11,15 @@ from gpuledger.cli.output import count, print_json, say, tell
 from gpuledger.client.blocking import Client
 from gpuledger.client.endpoint import route
 from gpuledger.client.errors import Refused
-from gpuledger.core.errors import NotFound
+from gpuledger.core.errors import Forbidden, NotFound
 from gpuledger.core.requests import ExtendRequest, LiftRequest, ReleaseRequest
 from gpuledger.core.times import show_duration
 from gpuledger.core.views import ClaimView, TaskView
 
 claim_or_task = click.argument("name", metavar="CLAIM|TASK", envvar="GPULEDGER_CLAIM")
+_as_admin = click.option(
+    "--admin", is_flag=True, help="Act with the admin token, on anyone's claim."
+)
 
 
 @click.command()
@@ -56,15 +59,16 @@ def reserve(lease: bool, as_json: bool, **demand: Any) -> None:
 @click.command()
 @claim_or_task
 @click.option("--for", "duration", required=True, metavar="DURATION", type=options.DURATION)
+@_as_admin
 @options.as_json
-def extend(name: str, duration: float, as_json: bool) -> None:
+def extend(name: str, duration: float, admin: bool, as_json: bool) -> None:
     """Make a claim last at least this long from now.
 
     \b
     gpuledger extend 5f0c2a9e41b7d3c8 --for 2h
     """
     request = options.body(ExtendRequest, duration=duration)
-    for claim in _change(connect.client(), name, "extend", request):
+    for claim in _change(connect.client(privileged=admin), name, "extend", request):
         print_json(claim) if as_json else say(f"claim {claim.id}: {_end(claim)}")
 
 
@@ -76,14 +80,15 @@ def extend(name: str, duration: float, as_json: bool) -> None:
     "--force", is_flag=True, help="Do not wait for the agent. Admins only; needs --reason."
 )
 @click.option("--lift", is_flag=True, help="Offer again the GPUs that --force left withheld.")
+@_as_admin
 @options.as_json
 def release(
-    name: str, reason: str | None, wait: bool, force: bool, lift: bool, as_json: bool
+    name: str, reason: str | None, wait: bool, force: bool, lift: bool, admin: bool, as_json: bool
 ) -> None:
     """Give a claim's GPUs back, ending whatever runs in it."""
     if (force or lift) and not (reason or "").strip():
         raise click.UsageError("--force and --lift need a --reason")
-    client = connect.client(privileged=force or lift)
+    client = connect.client(privileged=admin or force or lift)
     if lift and not force:
         changed = find(client, name)
     else:
@@ -121,7 +126,16 @@ def find(client: Client, name: str) -> list[ClaimView]:
 def _change(client: Client, name: str, action: str, request: object) -> Iterator[ClaimView]:
     claims = find(client, name)
     for claim in [claim for claim in claims if claim.state != "released"] or claims[-1:]:
-        yield client.call("POST", route("/v1/claims/{}/{}", claim.id, action), ClaimView, request)
+        path = route("/v1/claims/{}/{}", claim.id, action)
+        try:
+            changed = client.call("POST", path, ClaimView, request)
+        except Refused as error:
+            if error.status == 403 and client.endpoint.socket:
+                raise Forbidden(f"{error}; with the admin token at hand, give --admin") from None
+            raise
+        if claim.state == "released":
+            tell(f"claim {claim.id} had already ended ({claim.release_reason})")
+        yield changed
 
 
 def _end(claim: ClaimView) -> str:

@@ -92,7 +92,7 @@ def _driver(agent: Introduction | None) -> Iterator[Finding]:
             "driver",
             "warn",
             "the GPUs are simulated",
-            "for real ones, give no --simulate or --inventory",
+            "real ones need an NVIDIA card, and neither --simulate nor --inventory",
         )
     else:
         yield Finding("driver", "ok", f"{agent.inventory.driver}, with {count(len(gpus), 'GPU')}")
@@ -100,7 +100,7 @@ def _driver(agent: Introduction | None) -> Iterator[Finding]:
         yield Finding("discovery", "FAIL", warning, "mend that; the agent tries again by itself")
     for gpu in gpus:
         if gpu.problem and not any(other.parent == gpu.uuid for other in gpus):
-            fix = "see `nvidia-smi -q` and the kernel's log; it is offered again once it is well"
+            fix = "check the device, and the kernel's log; it is offered again once it is well"
             yield Finding("health", "FAIL", f"GPU {gpu.index}: {gpu.problem}", fix)
 
 

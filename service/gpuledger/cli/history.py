@@ -123,7 +123,7 @@ def _print_table(pages: Iterable[HistoryPage], now: datetime, zone: ZoneInfo) ->
             [clock(_time(item), zone), *_cells(item, now)] for item in sorted(items, key=_time)
         )
     if not table.rows_printed:
-        say("Nothing on record matches.")
+        say("Nothing on record matches. Names must be exact, so check their spelling.")
 
 
 def _cells(item: Holding | NoticeView, now: datetime) -> list[str | None]:

@@ -77,7 +77,11 @@ def show(name: str, as_json: bool) -> None:
         )
         for gpu in found.gpus
     ]
-    print_table(("GPU", "UUID", "MODEL", "MIB", "DEVICE", "STATE", "FOR", "LINKS", "NOTE"), rows)
+    print_table(
+        ("GPU", "UUID", "MODEL", "MIB", "DEVICE", "STATE", "FOR", "LINKS", "NOTE"),
+        rows,
+        ("MIB", "DEVICE", "MODEL", "UUID"),
+    )
 
 
 @node.command()
@@ -117,7 +121,7 @@ def cordon(target: str, reason: str, as_json: bool) -> None:
 def uncordon(target: str, reason: str | None, as_json: bool) -> None:
     """Offer a cordoned or drained node or GPU again."""
     done = _set(connect.client(privileged=True), "/v1/cordons/{}/lift", target, reason)
-    print_json(done) if as_json else say(f"{_name(done)} is not cordoned")
+    print_json(done) if as_json else say(f"{_name(done)} is no longer cordoned")
 
 
 @click.command()

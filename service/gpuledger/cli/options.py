@@ -54,7 +54,11 @@ def body(type_: type[T], **fields: Any) -> T:
     try:
         return msgspec.convert(given, type_)
     except msgspec.ValidationError as error:
-        raise click.UsageError(explain(error).replace("`$.", "`")) from None
+        message = explain(error).replace(" - at `$.", " for `").replace("`float`", "a number")
+        for name in fields:
+            option = {"duration": "for", "models": "model"}.get(name, name.replace("_", "-"))
+            message = message.replace(f"`{name}`", "NAME" if name == "name" else f"--{option}")
+        raise click.UsageError(message.replace("`str`", "text")) from None
 
 
 def claim_request(
@@ -186,5 +190,6 @@ data_dir = setting(
 database = setting(
     "--database",
     metavar="URL",
-    help="postgresql://USER:PASSWORD@HOST/NAME  [default: SQLite, in the data directory]",
+    help="postgresql://USER:PASSWORD@HOST/NAME, or sqlite:////PATH/FILE  "
+    "[default: SQLite, in the data directory]",
 )

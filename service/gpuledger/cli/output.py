@@ -1,7 +1,9 @@
 """Tables for people, JSON and CSV for machines. Whatever users named things, it stays text."""
 
 import csv
+import shutil
 import sys
+import textwrap
 from collections.abc import Callable, Iterable, Sequence
 from datetime import datetime
 from typing import IO
@@ -82,17 +84,36 @@ class Table:
             widths = (min(_width(cell), WIDEST_COLUMN) for cell in line)
             self._widths = list(map(max, self._widths, widths))
         for line in heading + lines:
-            print("  ".join(map(self._padded, range(len(line)), line)).rstrip())
+            self._print_line(list(map(self._padded, range(len(line)), line)))
+
+    def _print_line(self, cells: list[str]) -> None:
+        """On a terminal, a last cell that does not fit goes below its row."""
+        text, room = "  ".join(cells).rstrip(), _room()
+        if _width(text) <= room or self._first_number < len(cells):
+            print(text)
+            return
+        print("  ".join(cells[:-1]).rstrip())
+        for part in textwrap.wrap(cells[-1], room - 4, break_on_hyphens=False):
+            print(f"    {part}")
 
     def _padded(self, column: int, cell: str) -> str:
         padding = " " * (self._widths[column] - _width(cell))
         return padding + cell if column >= self._first_number else cell + padding
 
 
-def print_table(headers: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
-    """All at once, without the columns that are empty throughout."""
-    used = [n for n in range(len(headers)) if any(row[n] not in (None, "") for row in rows)]
-    Table(*(headers[n] for n in used)).print([row[n] for n in used] for row in rows)
+def print_table(
+    headers: Sequence[str], rows: Sequence[Sequence[object]], expendable: Sequence[str] = ()
+) -> None:
+    """Without the columns that are empty, nor the `expendable` ones that a terminal cannot fit."""
+    widths = {
+        name: max(len(name), *(min(len(cell), WIDEST_COLUMN) for cell in cells)) + 2
+        for column, name in enumerate(headers)
+        if (cells := [str(row[column]) for row in rows if row[column] not in (None, "")])
+    }
+    for name in expendable:
+        if sum(width for each, width in widths.items() if each != "NOTE") - 2 > _room():
+            widths.pop(name, None)
+    Table(*widths).print([row[headers.index(name)] for name in widths] for row in rows)
 
 
 def print_fields(fields: dict[str, object]) -> None:
@@ -144,6 +165,10 @@ class Csv:
         if isinstance(value, str) and value.lstrip().startswith(_FORMULA_STARTS):
             return f"'{value}"
         return value
+
+
+def _room() -> int:
+    return max(shutil.get_terminal_size().columns, 40) if sys.stdout.isatty() else sys.maxsize
 
 
 def _width(text: str) -> int:

@@ -72,9 +72,12 @@ def status(node: str | None, at: str | None, zone: ZoneInfo, as_json: bool, as_c
     else:
         states = Counter(gpu.state for gpu in gpus)
         totals = ", ".join(f"{number:,} {state}" for state, number in sorted(states.items()))
-        size = f"{count(len(gpus), 'GPU')} on {count(len(fleet.nodes), 'node')}"
-        say(f"{size}{totals and ': '}{totals}; {moment(fleet.at, zone)}, position {fleet.position}")
-        print_table(_HEADERS, [_row(g, [claims[c] for c in g.claims], fleet.at) for g in gpus])
+        kind = "simulated GPU" if gpus and all(gpu.simulated for gpu in gpus) else "GPU"
+        size = f"{count(len(gpus), kind)} on {count(len(fleet.nodes), 'node')}"
+        say(f"{size}{totals and ': '}{totals}")
+        rows = [_row(gpu, [claims[claim] for claim in gpu.claims], fleet.at) for gpu in gpus]
+        print_table(_HEADERS, rows, ("TEMP", "POWER", "MODEL", "HELD", "MEMORY", "CLAIM"))
+        say(f"At {moment(fleet.at, zone)}, log position {fleet.position}.")
         for remark in _remarks(fleet, zone):
             say(remark)
 

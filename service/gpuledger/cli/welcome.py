@@ -14,7 +14,7 @@ from gpuledger.cli.output import count, print_fields, say
 def print_welcome(prepared: Prepared, url: str, database: str, data_dir: Path) -> None:
     node = prepared.node
     gpus = count(
-        len(node.hardware.inventory.gpus), "simulated GPU" if prepared.why_simulated else "GPU"
+        len(node.hardware.survey.cards), "simulated GPU" if prepared.why_simulated else "GPU"
     )
     token_is_set = os.environ.get("GPULEDGER_ADMIN_TOKEN", "").strip()
     say("gpuledger is up.")

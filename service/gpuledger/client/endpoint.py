@@ -50,6 +50,8 @@ class Endpoint:
     def unreachable(self, error: BaseException) -> Unreachable:
         where = f"the agent at {self.socket}" if self.socket else f"the service at {self.url}"
         reason = "no answer in time" if isinstance(error, TimeoutError) else str(error)
+        if isinstance(error, FileNotFoundError | ConnectionRefusedError):
+            reason = f"it is not running; start `gpuledger {'agent' if self.socket else 'serve'}` or `up`"
         return Unreachable(f"cannot reach {where}: {reason or type(error).__name__}")
 
 

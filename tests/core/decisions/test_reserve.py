@@ -35,7 +35,7 @@ def test_a_model_matches_by_whole_words(ledger, name, node):
 def test_a_claim_gets_gpus_of_one_model():
     ledger = Ledger()
     ledger.node("mixed", [*cards("GPU-a"), {"uuid": "GPU-b", "minor": 1, "model": "T4"}])
-    with pytest.raises(errors.Impossible, match="at most 1 alike"):
+    with pytest.raises(errors.Impossible, match="at most 1 of one model"):
         ledger.reserve(gpus=2)
     assert ledger.reserve(gpu_ids=["GPU-a", "GPU-b"]).uuids == ("GPU-a", "GPU-b")
 

@@ -91,6 +91,15 @@ class Cgroup(Struct, frozen=True):
             return int(counts["user_usec"]) / 1e6, int(counts["system_usec"]) / 1e6
         return None
 
+    def ran_out_of_memory(self) -> bool:
+        for directory, name in ((self.memory, "memory.oom_control"), (self.v2, "memory.events")):
+            with suppress(OSError):
+                if directory and re.search(
+                    "^oom_kill [1-9]", Path(directory, name).read_text(), re.M
+                ):
+                    return True
+        return False
+
     def label(self, content: bytes) -> None:
         for directory in self.directories:
             with suppress(OSError):  # it is not made yet, or already removed

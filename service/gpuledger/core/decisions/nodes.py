@@ -103,6 +103,7 @@ def gpus_of(inventory: Inventory) -> tuple[Gpu, ...]:
     gpus = sorted(map(_gpu, inventory.gpus, inventory.indexes()), key=lambda gpu: gpu.index)
     sliced = {gpu.parent for gpu in gpus}
     places = [place for place, gpu in enumerate(gpus) if gpu.uuid not in sliced]
+    places.sort(key=lambda place: gpus[place].uuid[:4] in ("GPU-", "MIG-"))  # NVIDIA's go first
     for resource in reversed(grammar.from_wire(inventory.resources)):
         if resource.name == "gpus" and resource.role != ANYONE:
             for _ in range(min(len(places), grammar.whole_gpus(resource))):

@@ -163,8 +163,10 @@ def _why_not(state: State, demand: Demand, needs: Needs) -> Refusal:
     most = max((count for model, count in capacity if demand.accepts(model)), default=0)
     if most < demand.count:
         models = sorted({model or "unknown" for model, _ in capacity})[:10]
-        hint = f"; the models are {', '.join(models)}" if models and not most else ""
-        return Impossible(f"{wanted} can never fit: {where} has at most {most} alike{hint}")
+        if models and not most:
+            has = f"node {node.name} has" if node else "the fleet has"
+            return Impossible(f"{has} no GPU{kind}; the models are {', '.join(models)}")
+        return Impossible(f"{wanted} can never fit: {where} has at most {most} of one model")
     nodes = [node] if node else state.nodes.values()
     able = (each for each in nodes if _could_hold(each, demand))
     if (first := next(able, None)) is None:

@@ -34,9 +34,13 @@ def remove_node(state: State, command: cmd.RemoveNode, now: datetime) -> list[Fa
     live = state.claims_on(name)
     holds = [hold for hold in state.holds.values() if hold.node == name]
     if not command.force and (live or holds):
-        raise Conflict(f"node {name} still has claims; drain it, or use force if it is dead")
+        raise Conflict(
+            f"node {name} still has claims; drain it, or remove it by force if it is dead"
+        )
     if not command.force and node.has_agent and not node.silent_since:
-        raise Conflict(f"node {name} is not silent; stop its agent, and wait or use force")
+        raise Conflict(
+            f"node {name} is not silent; stop its agent, then wait or remove it by force"
+        )
     note = f"node {name} was removed" + (f": {command.reason}" if command.reason else "")
     return [
         *(claims.released(state, claim, "forced", note) for claim in live),
