@@ -2,16 +2,20 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
+# Other users cannot write our bytecode, and would compile it anew for each command.
+COMPILE := $(BIN)/python -m compileall -q service
 
 .PHONY: run test lint pins
 
 # Flags for `gpuledger up` go in ARGS: make run ARGS="--simulate 2"
 run: $(VENV)/.product
+	@$(COMPILE)
 	$(BIN)/gpuledger up $(ARGS)
 
 test: $(VENV)/.dev
 	scripts/install-postgres
-	$(BIN)/pytest $(ARGS)
+	@$(COMPILE)
+	$(BIN)/pytest --numprocesses 3 --dist loadfile $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check

@@ -36,7 +36,7 @@ DRIFTS = {
     "drift", [pytest.param(d, marks=pytest.mark.needs("root", d[:2])) for d in DRIFTS]
 )
 def test_drift_is_repaired_and_recorded(machine, drift):
-    machine.up("--enforce", drift[:2], "--interval", "50ms", "--node-timeout", "2s")
+    machine.up("--enforce", drift[:2], "--interval", "50ms", "--node-timeout", "4s")
     job = machine.job()
     DRIFTS[drift](cgroup_of(machine, job, drift[:2]), job)
     (incident,) = until(lambda: machine.events("claim.incident"))
@@ -64,7 +64,7 @@ def test_200_reconciliations_leave_one_program_and_never_fail_an_allowed_open(ma
 
 @pytest.mark.parametrize("version", VERSIONS)
 def test_checking_sound_rules_finds_no_drift_as_tasks_come_and_go(machine, version):
-    machine.up("--enforce", version, "--interval", "10ms", "--node-timeout", "2s")
+    machine.up("--enforce", version, "--interval", "10ms", "--node-timeout", "4s")
     job = machine.job()
     job.ask("hammer /dev/gpuledger/nvidia0")
     for _ in range(5):

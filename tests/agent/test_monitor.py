@@ -15,7 +15,7 @@ pytestmark = pytest.mark.needs("gcc", "root")
 @pytest.fixture
 def driver(machine):
     driver = Driver(machine.directory / "nvml")
-    machine.serve(None, "--node-timeout", "2s")
+    machine.serve(None, "--node-timeout", "4s")
     machine.start_agent("real", "--interval", "50ms", **driver.environment)
     return driver
 

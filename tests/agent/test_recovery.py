@@ -90,9 +90,9 @@ def test_killing_only_the_wrapper_frees_nothing_until_the_workload_ends(machine)
     ],
 )
 def test_a_crash_after_any_step_leaks_no_gpu_and_no_cgroup(machine, step):
-    machine.serve(None, "--node-timeout", "1s")
+    machine.serve(None, "--node-timeout", "4s")
     crashing = machine.start_agent(program=[*CRASHING, step])
-    machine.spawn("run", "--for", "3s", "true").communicate(timeout=60)
+    machine.spawn("run", "--for", "5s", "true").communicate(timeout=60)
     assert crashing.process.wait(30) == 9
     machine.start_agent()
     in_step(machine, ["free"] * 4)
@@ -143,13 +143,13 @@ def test_a_task_is_still_known_when_the_ledger_and_the_journal_are_both_wiped(ma
 
 
 def test_a_restored_backup_kills_nothing_and_the_break_shows(machine):
-    service = machine.serve(None, "--node-timeout", "1s")
+    service = machine.serve(None, "--node-timeout", "4s")
     agent, ledger, backup = (
         machine.start_agent(),
         service.directory / "ledger.db",
         machine.directory / "backup",
     )
-    stale, extended = machine.job(), machine.job("--for", "4s")
+    stale, extended = machine.job(), machine.job("--for", "8s")
     copy_ledger(ledger, backup)
     machine.admin.call("POST", f"/v1/claims/{extended.claim}/extend", dict, {"duration": 3600})
     stale.finish()
@@ -159,7 +159,7 @@ def test_a_restored_backup_kills_nothing_and_the_break_shows(machine):
     service.kill()
     copy_ledger(backup, ledger)
     service.start()
-    machine.admin.get(f"/v1/claims/{extended.claim}?wait=4", dict)  # its stale end passes
+    machine.admin.get(f"/v1/claims/{extended.claim}?wait=8", dict)  # its stale end passes
     agent.process.send_signal(signal.SIGCONT)
 
     assert machine.released(stale.claim)["release_reason"] == "lost"

@@ -11,8 +11,8 @@ pytestmark = pytest.mark.needs("root")
 
 
 def test_a_time_limit_warns_then_sends_sigterm_and_kills_after_the_grace(machine):
-    machine.up("--node-timeout", "1s", "--grace", "3s")
-    job = machine.job("--for", "2s")
+    machine.up("--node-timeout", "4s", "--grace", "5s")
+    job = machine.job("--for", "6s")
     job.ask("catch SIGTERM")
     assert "time limit" in job.wrapper.stderr.readline()
     assert until(lambda: job.ask("caught")) == ["SIGTERM"]

@@ -9,6 +9,8 @@ from gpuledger.agent.hardware import Hardware
 from gpuledger.agent.supervisor import Supervisor
 from gpuledger.agent.task import Task
 
+REST_TICKS = 2
+
 logger = logging.getLogger(__name__)
 
 
@@ -44,4 +46,4 @@ async def keep_guard(
                     logger.error("cannot check or repair rules", extra={"reason": error})
             await asyncio.sleep(0)
         failing = failed
-        await asyncio.sleep(interval)
+        await asyncio.sleep(REST_TICKS * interval)

@@ -131,7 +131,7 @@ _node = options.together(
         type=_at_least(0.01),
         default="2s",
         show_default=True,
-        help="Between looks at the GPUs, and between checks of the rules.",
+        help="Between looks at the GPUs. Rules are checked half as often.",
     ),
     setting(
         "--xid-quiet",

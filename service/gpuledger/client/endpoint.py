@@ -51,7 +51,8 @@ class Endpoint:
         where = f"the agent at {self.socket}" if self.socket else f"the service at {self.url}"
         reason = "no answer in time" if isinstance(error, TimeoutError) else str(error)
         if isinstance(error, FileNotFoundError | ConnectionRefusedError):
-            reason = f"it is not running; start `gpuledger {'agent' if self.socket else 'serve'}` or `up`"
+            command = "agent" if self.socket else "serve"
+            reason = f"it is not running; start `gpuledger {command}` or `gpuledger up`"
         return Unreachable(f"cannot reach {where}: {reason or type(error).__name__}")
 
 

@@ -1,7 +1,7 @@
 """Best fit: which node and which GPUs. The policy reads the stock and never writes."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -45,17 +45,16 @@ def _candidates(stock: Stock, demand: Demand) -> Iterator[Placement]:
         )
         return
 
-    if demand.node:
-        on_offer = sorted(rooms(stock.offers[demand.node]), key=repr)
-    else:
-        on_offer = [(model, room) for model, shelf in stock.shelves.items() for room in shelf]
     needed = demand.count * demand.share_milli
-    fitting = [(model, room) for model, room in on_offer if room >= needed]
-    if demand.models:
-        fitting = [(model, room) for model, room in fitting if demand.accepts(model)]
+    fitting: list[tuple[bool, int, str, Model]] = []
+    for model, sizes in _rooms_by_model(stock, demand.node).items():
+        if demand.accepts(model):
+            # Whoever asks for a GPU means a whole card, if there is one, and not a MIG slice.
+            name = model or ""
+            is_slice = " MIG " in name
+            fitting += [(is_slice, room, name, model) for room in sizes if room >= needed]
 
-    # Whoever asks for a GPU means a whole card, if there is one, and not a MIG slice.
-    for model, room in sorted(fitting, key=lambda fit: (" MIG " in (fit[0] or ""), fit[1])):
+    for _, room, _, model in sorted(fitting):
         for node in [demand.node] if demand.node else stock.shelves[model][room]:
             gpus = [
                 gpu
@@ -66,6 +65,15 @@ def _candidates(stock: Stock, demand: Demand) -> Iterator[Placement]:
                 gpus.sort(key=lambda gpu: gpu.project is None)  # its own first
             if len(gpus) >= demand.count:
                 yield Placement(node, tuple(gpus[: demand.count]))
+
+
+def _rooms_by_model(stock: Stock, node: str | None) -> Mapping[Model, Iterable[int]]:
+    if node is None:
+        return stock.shelves
+    found: dict[Model, list[int]] = {}
+    for model, room in rooms(stock.offers[node]):
+        found.setdefault(model, []).append(room)
+    return found
 
 
 @lru_cache(maxsize=4096)

@@ -51,7 +51,7 @@ class Node(Struct, frozen=True):
         return tuple(outsider.user for outsider in self.outsiders if outsider.gpu == uuid)
 
 
-class Claim(Struct, frozen=True, gc=False):
+class Claim(Struct, frozen=True, gc=False, omit_defaults=True):
     id: str
     task: str
     worker: str | None

@@ -120,7 +120,7 @@ def endpoint(
     async def handle(request: web.Request) -> web.StreamResponse:
         call = None
         try:
-            body = await _read(request) if "body" in parsers else b""
+            body = await _read(request) if "body" in parsers and request.body_exists else b""
             term = leader.term()
             try:
                 call = Call(request, term, authenticate)

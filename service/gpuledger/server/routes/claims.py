@@ -5,7 +5,7 @@ import secrets
 from gpuledger.core import commands as cmd
 from gpuledger.core import requests as rq
 from gpuledger.core.answers import Steps
-from gpuledger.core.decisions.access import require_control, require_writer
+from gpuledger.core.decisions.access import require_control
 from gpuledger.core.decisions.reserve import earlier_claim
 from gpuledger.core.errors import Conflict, NotFound, NotLive
 from gpuledger.core.fields import Name, Position
@@ -40,10 +40,9 @@ async def reserve(call: Call, body: rq.ClaimRequest) -> ClaimView:
     if key is not None:
         key = checked(key.removeprefix('"').removesuffix('"'), Name, KEY_HEADER)
     command = cmd.Reserve(call.caller, secrets.token_hex(8), body, key)
-    require_writer(call.caller, body.node)
-    if earlier := earlier_claim(call.state, command, call.term.writer.now()):
-        return claim_view(await _find(call, earlier))
-    return claim_view(call.submit(command) or await _find(call, command.claim))
+    now = call.term.writer.now()
+    claim = call.submit(command)
+    return claim_view(claim or await _find(call, earlier_claim(call.state, command, now) or ""))
 
 
 # aiohttp tries the routes under /v1/claims in this order, so the busiest come first.
