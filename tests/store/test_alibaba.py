@@ -43,7 +43,11 @@ def holders_at(events, time):
     return {pair for pairs in live.values() for pair in pairs}
 
 
-@pytest.mark.parametrize(("weighted", "gpu_hours"), [(False, 59_612.21), (True, 51_470.67)])
+@pytest.mark.parametrize(
+    ("new_database", "weighted", "gpu_hours"),
+    [("sqlite", False, 59_612.21), ("postgres", True, 51_470.67)],
+    indirect=["new_database"],
+)
 async def test_totals_and_moments_are_right(new_database, weighted, gpu_hours):
     ledger, url = played(weighted), new_database()
     await load(url, ledger.entries)

@@ -83,8 +83,8 @@ class Link:
         while True:
             running = self._supervisor.live()
             assignments = await self._service.assignments(self._journal.supervisor, after, wait)
-            complete = self._supervisor.follow(assignments, running)
-            if not (self._accept(assignments) and complete):
+            # A view that has yet to hear our report may be from a backup, and is not acted on.
+            if not (self._accept(assignments) and self._supervisor.follow(assignments, running)):
                 return
             after = assignments.position
 

@@ -57,7 +57,8 @@ class Task:
         self.disowned = asyncio.Event()  # the service has it as released: it ends once empty
         self.unknown_to_service = False
         self._journal, self._service, _, self._grace = context
-        self._awaited = set[str]()  # commands whose `run` has yet to report their exit status
+        # Commands whose `run` has yet to report their exit status.
+        self._awaited = {command.name for command in record.commands() if command.is_alive()}
         self._told = asyncio.Event()  # the release has been tried at least once
         self._released = self._is_stuck = False
         self._reporting = asyncio.Lock()

@@ -38,31 +38,28 @@ def test_hooks_run_in_order_and_each_sees_the_last_ones_result(machine):
     ]
 
 
-@pytest.mark.parametrize(
-    ("script", "words"),
-    [
-        ("exit 3", "status 3"),
-        ("echo nonsense", "not usable"),
-        ("sleep 600", "time limit"),
-        ("yes", "more than"),
-        (printing({"resources": {"cpus": -1}}), "cpus"),
-    ],
-)
-def test_a_hook_that_fails_is_reported_and_the_last_good_inventory_stands(machine, script, words):
+def test_a_hook_that_fails_is_reported_and_the_last_good_inventory_stands(machine):
     good = printing({"resources": {"fpgas": 2}})
     up = machine.up(
-        "--hook", hook(machine, "h", good), "--interval", "20ms", "--hook-timeout", "2s"
+        "--hook", hook(machine, "h", good), "--interval", "50ms", "--hook-timeout", "3s"
     )
-    hook(machine, "h", script)
-    (warning,) = until(lambda: node(machine)["warnings"])
-    assert words in warning
+    for script, words in [
+        ("sleep 600", "time limit"),
+        ("echo nonsense", "not usable"),
+        ("yes", "more than"),
+        (printing({"resources": {"cpus": -1}}), "cpus"),
+        ("exit 3", "status 3"),
+    ]:
+        hook(machine, "h", good)
+        until(lambda: not node(machine)["warnings"])
+        hook(machine, "h", script)
+        (warning,) = until(lambda: node(machine)["warnings"])
+        assert (words in warning, node(machine)["resources"]["fpgas"]) == (True, 2)
     assert warning in machine.cli("status").stdout
     up.stop()
     up.start()
     until(lambda: machine.states() == ["free"] * 4)
     assert node(machine)["resources"]["fpgas"] == 2
-    hook(machine, "h", good)
-    until(lambda: not node(machine)["warnings"])
 
 
 @pytest.mark.parametrize(

@@ -151,6 +151,7 @@ async def test_a_cards_history_follows_it_across_nodes(api):
         ("n1", "gpu.removed"),
         ("n2", "gpu.added"),
         ("n2", "gpu.changed"),
+        ("n2", "gpu.faulted"),
     ]
     assert "fell off the bus" in life["notices"][-1]["detail"]
 
