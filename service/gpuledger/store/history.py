@@ -10,6 +10,7 @@ from sqlalchemy import (
     FromClause,
     Select,
     and_,
+    func,
     literal,
     or_,
     select,
@@ -47,6 +48,7 @@ class Mark(NamedTuple):
 
 
 BEGINNING = Mark(-1, 0, 0)
+LOOK_BACK = 16
 
 
 class Page(NamedTuple):
@@ -77,14 +79,37 @@ async def marks(database: Database, wanted: Wanted, after: Mark, limit: int) -> 
     start_us = to_us(wanted.start) if wanted.start else 0
     found: list[Mark] = []
     if wanted.start and after.time_us < start_us:
-        begun = spans.begun_before(start_us)
-        lasting = or_(begun.c.released_us.is_(None), begun.c.released_us > start_us)
-        query = _matching(begun, begun.c.reserved_us, wanted, after, 0).where(lasting)
+        if since := wanted.gpu and await _last_held_whole(database, wanted.gpu, start_us):
+            begun: FromClause = claims
+            query = _matching(claims, holdings.c.reserved_us, wanted, after, since)
+            query = query.where(holdings.c.reserved_us < start_us)
+        else:
+            begun = spans.begun_before(start_us)
+            query = _matching(begun, begun.c.reserved_us, wanted, after, 0)
+        query = query.where(or_(begun.c.released_us.is_(None), begun.c.released_us > start_us))
         found += map(Mark._make, await database.fetch(query.limit(limit)))
     if len(found) < limit:
         time = holdings.c.reserved_us if wanted.gpu else claims.c.reserved_us  # the indexed one
         query = _matching(claims, time, wanted, after, start_us)
         found += map(Mark._make, await database.fetch(query.limit(limit - len(found))))
+    return found
+
+
+async def _last_held_whole(database: Database, gpu: str, before_us: int) -> int | None:
+    """When the GPU last went to a sole holder, if lately. All earlier holdings had ended by then.
+
+    This spares a question about one GPU from reading every claim that was live in the fleet.
+    """
+    latest = (
+        select(holdings.c.position, holdings.c.reserved_us)
+        .where(holdings.c.gpu == gpu, holdings.c.reserved_us < before_us)
+        .order_by(holdings.c.reserved_us.desc())
+        .limit(LOOK_BACK)
+        .subquery()
+    )
+    share = select(claims.c.share_milli).where(claims.c.position == latest.c.position)
+    query = select(func.max(latest.c.reserved_us)).where(share.scalar_subquery() == WHOLE)
+    found: int | None = (await database.fetch(query))[0][0]
     return found
 
 
