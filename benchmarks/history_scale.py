@@ -142,6 +142,8 @@ def main():
 
     with ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        if given.keep:
+            given.keep.mkdir(exist_ok=True)
         urls = prepare(stack.enter_context(running_cluster(given.keep)), given.events)
         if given.prepare_only:
             return

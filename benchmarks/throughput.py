@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import tempfile
+from contextlib import contextmanager
 from pathlib import Path
 from statistics import median
 from typing import NamedTuple
@@ -36,6 +37,18 @@ def load(url, token, connections, seconds):
     return Round(requests, requests / microseconds * 1e6, p50 / 1000, p99 / 1000)
 
 
+@contextmanager
+def running_echo(scratch):
+    url = f"http://127.0.0.1:{(port := free_port())}"
+    with Daemon(
+        [sys.executable, HERE / "echo.py", port],
+        None,
+        Path(scratch, "echo.log"),
+        lambda: Client(Endpoint(url)).call("POST", "/v1/claims", int, 1),
+    ):
+        yield url
+
+
 def durable_load(service, token, connections, seconds):
     before = service.admin.get("/v1/audit/checkpoint", dict)["position"]
     result = load(service.url, token, connections, seconds)
@@ -53,18 +66,11 @@ def main():
     parser.add_argument("--rounds", type=int, default=5)
     given = parser.parse_args()
 
-    port = free_port()
-    echo_url = f"http://127.0.0.1:{port}"
     with (
         tempfile.TemporaryDirectory() as scratch,
         running_cluster() as cluster,
         Service(scratch, cluster.create_database()) as service,
-        Daemon(
-            [sys.executable, HERE / "echo.py", port],
-            None,
-            Path(scratch, "echo.log"),
-            lambda: Client(Endpoint(echo_url)).call("POST", "/v1/claims", int, 1),
-        ),
+        running_echo(scratch) as echo_url,
     ):
         alibaba.register(service.admin)
         token = service.issue("benchmark")

@@ -1,6 +1,6 @@
 """Alibaba's 2023 GPU cluster trace, from Weng et al., "Beware of Fragmentation" (ATC 2023).
 
-It is not part of this project. docs/performance.md says where to put it.
+It is not part of this project. docs/development.md says where to put it.
 """
 
 import csv
@@ -48,6 +48,11 @@ def tasks():
     ]
 
 
+def requests(workload):
+    """Every task of a list, as POST /v1/claims takes it, those with no GPU included."""
+    return [_request(row) for row in _rows(f"openb_pod_list_{workload}.csv")]
+
+
 def timeline():
     """Each start and end as (second, is_end, task), in order."""
     every = tasks()
@@ -57,6 +62,17 @@ def timeline():
 def register(client):
     for name, inventory in nodes().items():
         client.call("PUT", f"/v1/nodes/{name}", dict, inventory)
+
+
+def _request(row):
+    gpus, milli = int(row["num_gpu"]), int(row["gpu_milli"])
+    amounts = {"cpus": int(row["cpu_milli"]) / 1000, "mem": int(row["memory_mib"])}
+    return {
+        "gpus": gpus,
+        "share": milli / 1000 if gpus and milli < 1000 else None,
+        "models": list(filter(None, row.get("gpu_spec", "").split("|"))),
+        "resources": {name: amount for name, amount in amounts.items() if amount},
+    }
 
 
 def _rows(name):

@@ -155,9 +155,10 @@ def _views(time: str, field: str, separator: str, json_time: str, data: str, has
             {story("reserved_by")} AS reserved_by, {story("ended_by")} AS released_by,
             {story("claim", "release_reason")} AS release_reason, {story("claim", "note")} AS note,
             {story("claim", "program")} AS program,
+            {json_time.format(story("claim", "queued_at"))} AS queued_at,
             CAST({story("claim", "exit_status")} AS integer) AS exit_status,
             {number("mean_utilisation")}, {number("peak_memory_mib")}, {number("energy_joules")}
-        FROM claims
+        FROM claims WHERE span <> -2  -- not those that were never granted
     """)
     op.execute("""
         CREATE VIEW audit_holdings AS

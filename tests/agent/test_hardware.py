@@ -25,7 +25,7 @@ def test_cards_that_we_do_not_manage_are_not_offered_and_are_denied(machine, ver
     machine.up("--gpu-ids", "1,3", "--resources", "gpus:1;gpus(vision):1", "--enforce", version)
     assert [(gpu["index"], gpu["project"]) for gpu in machine.gpus()] == [(1, None), (3, "vision")]
     assert machine.job().open_minors() == [1]
-    machine.cli("run", "true", status=125)
+    machine.cli("run", "--no-wait", "true", status=125)
     assert machine.job("--project", "vision").open_minors() == [3]
 
 

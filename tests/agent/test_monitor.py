@@ -43,6 +43,7 @@ def test_a_tasks_use_shows_with_its_age_and_its_release_sums_it_up(machine, driv
     until(lambda: gpu_use(machine, job.claim).get("utilisation") == 50)
     assert "50%   40,000 MiB  300 W  71 C" in machine.cli("status").stdout
     assert "50%, 40,000 MiB, 300 W, 71 C (" in machine.cli("show", "train").stdout
+    until(lambda: machine.claim(job.claim)["usage"]["mem_rss_bytes"] > 2**20, "a look after exec")
     (executor,) = machine.admin.get("/monitor/statistics?node=n1", list)
     assert (executor["executor_id"], executor["gpus"][0]["power_watts"]) == (job.claim, 300)
     assert executor["statistics"]["cpus_limit"] == 0.5
@@ -76,9 +77,9 @@ def test_use_with_no_claim_is_withheld_and_only_its_user_can_lease_it(machine, d
     reasons = [f"in use with no claim: {ALICE}", "in use with no claim: owner unknown"]
     until(lambda: [gpu["reason"] for gpu in machine.gpus()] == reasons)
     assert f"{ALICE}, with no claim" in machine.cli("history").stdout
-    machine.cli("reserve", user=ALICE, status=1)
-    machine.cli("reserve", "--gpu-ids", "0", user=BOB, status=1)
-    machine.cli("run", "--gpu-ids", "0", "true", user=ALICE, status=125)
+    machine.cli("reserve", "--no-wait", user=ALICE, status=1)
+    machine.cli("reserve", "--no-wait", "--gpu-ids", "0", user=BOB, status=1)
+    machine.cli("run", "--no-wait", "--gpu-ids", "0", "true", user=ALICE, status=125)
     machine.as_admin("reserve", "--gpu-ids", "GPU-1", "--lease")
 
     lease = machine.cli("reserve", "--gpu-ids", "0", "--lease", user=ALICE).stdout.strip()

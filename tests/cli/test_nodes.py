@@ -12,7 +12,7 @@ def test_drain_waits_for_the_last_task_and_ends_none(machine):
     settings = {"GPULEDGER_URL": machine.service.url, "GPULEDGER_TOKEN": machine.service.token}
     drain = machine.spawn("drain", "n1", "--reason", "new driver", "--wait", env=settings)
     assert "draining" in drain.stderr.readline()
-    assert "new driver" in machine.cli("run", "true", status=125).stderr
+    assert "new driver" in machine.cli("run", "--no-wait", "true", status=125).stderr
     assert drain.poll() is None
     assert job.finish() == 0
     assert drain.communicate(timeout=30)[0] == "node n1 is drained\n"

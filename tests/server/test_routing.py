@@ -117,7 +117,7 @@ async def test_the_openapi_document_is_valid_and_describes_real_replies(quick_ap
     claim = await quick_api.claim(task="t")
     for route in ALL:
         content = document["paths"][route.path][route.method.lower()]["responses"][
-            str(route.status)
+            str(route.statuses[0])
         ]["content"]
         if route.method == "GET" and "application/json" in content:
             path = route.path.format(id=claim["id"], name="n1", task="t")

@@ -8,12 +8,14 @@ from gpuledger.core import chain, views
 from gpuledger.core import commands as cmd
 from gpuledger.core import requests as rq
 from gpuledger.core.decide import decide
+from gpuledger.core.decisions.why import why_waiting
 from gpuledger.core.fold import Fold
 from gpuledger.core.records import FIRST_ADMIN, SYSTEM, Caller
 
 T0 = datetime(2026, 3, 2, 12, tzinfo=UTC)
+GRACE = 30
 ADMIN = FIRST_ADMIN
-ALICE, BOB = Caller("alice", "user"), Caller("bob", "user")
+ALICE, BOB, CAROL = (Caller(name, "user") for name in ("alice", "bob", "carol"))
 
 
 def agent_of(node):
@@ -35,7 +37,16 @@ class Ledger:
         """Through the stored bytes, so that every test also covers replay. Returns the facts."""
         facts = decide(self.state, command, self.now)
         self.write(*facts, caller=command.caller)
+        while self.state.plan.has_news:
+            self.write(*decide(self.state, cmd.ServeQueue(SYSTEM, GRACE), self.now), caller=SYSTEM)
         return facts
+
+    def sweep(self):
+        """Until the queue has no move left to make."""
+        plan = self.state.plan
+        plan.sweep_is_due = True
+        while self.state.queue.waiting and (plan.sweep or plan.sweep_is_due):
+            self.do(cmd.ServeQueue(SYSTEM, GRACE, sweep=True))
 
     def write(self, *facts, caller=ADMIN):
         entries = [entry for _, entry in chain.seal(self.fold.head, facts, caller, self.now)]
@@ -55,7 +66,31 @@ class Ledger:
     def reserve(self, caller=ALICE, key=None, **request):
         claim = f"{self.state.position + 1:016x}"
         self.do(cmd.Reserve(caller, claim, msgspec.convert(request, rq.ClaimRequest), key))
-        return self.state.claims.get(claim)
+        return self.state.live(claim)
+
+    def join(self, caller=ALICE, **request):
+        """Ask, and be willing to wait."""
+        claim = self.reserve(caller, wait=True, **request)
+        self.sweep()
+        return self.now_of(claim)
+
+    def now_of(self, claim):
+        return self.state.live(claim.id)
+
+    def state_of(self, *claims):
+        return [live.state if (live := self.now_of(claim)) else "released" for claim in claims]
+
+    def finish(self, claim):
+        """As its agent, which has emptied it."""
+        self.release(claim, agent_of(self.now_of(claim).node))
+        self.sweep()
+
+    def quota(self, name, scope="user", **limits):
+        self.do(cmd.SetQuota(ADMIN, (scope, name), rq.QuotaRequest(**limits)))
+        self.sweep()
+
+    def why(self, claim):
+        return why_waiting(self.state, self.state.queue.waiting[claim.id], self.now)
 
     def enforce(self, claim):
         request = rq.AssignRequest("cgroup-v2", "supervisor", "python")

@@ -83,7 +83,9 @@ async def running(node: Node, endpoint: Endpoint) -> AsyncIterator[Running]:
         stack.callback(work.cancel)
 
         app = local.application(service, supervisor, link)
-        runner = web.AppRunner(app, access_log=None, shutdown_timeout=DRAIN_SECONDS)
+        runner = web.AppRunner(
+            app, access_log=None, shutdown_timeout=DRAIN_SECONDS, handler_cancellation=True
+        )
         await runner.setup()
         stack.push_async_callback(runner.cleanup)
         try:

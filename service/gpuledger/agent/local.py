@@ -5,7 +5,6 @@ import logging
 import socket
 import struct
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
 from typing import TypeVar
 
 import msgspec
@@ -27,6 +26,7 @@ from gpuledger.core.protocol import (
     PROBLEM_MEDIA_TYPE,
     Problem,
 )
+from gpuledger.core.requests import ClaimRequest
 
 T = TypeVar("T")
 Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
@@ -41,26 +41,24 @@ def application(service: Service, supervisor: Supervisor, link: Link) -> web.App
             protocol.Introduction(service.node, report.enforcement, report.inventory, link.trouble)
         )
 
-    async def start(request: web.Request) -> web.Response:
-        pid, uid = _credentials(request)
-        process = Process.find(pid)  # a PID of 0 means a namespace that we cannot see into
-        if process is None or not process.runs_as(uid):
-            raise Forbidden("the agent cannot see the calling process")
-        body = await _body(request, protocol.Start)
+    async def reserve(request: web.Request) -> web.Response:
+        peer, body = await _peer(request), await _body(request, ClaimRequest)
         await link.require_in_step()
-        return _json(await supervisor.start(Peer(process, uid, await login_of(uid)), body))
+        return _json(await supervisor.reserve(peer, body))
+
+    async def start(request: web.Request) -> web.Response:
+        peer, body = await _peer(request), await _body(request, protocol.Start)
+        await link.require_in_step()
+        return _json(await supervisor.start(peer, body))
 
     async def exit_(request: web.Request) -> web.Response:
         body = await _body(request, protocol.Exit)
         return _json(await (await own_task(request)).command_ended(body))
 
     async def warning(request: web.Request) -> web.Response:
+        after = request.query.get("after", "")[:9]
         task = await own_task(request)
-        with suppress(TimeoutError):
-            await asyncio.wait_for(task.stopping.wait(), protocol.WARNING_REPLY_SECONDS)
-        if task.stopping.is_set() and not task.warning:
-            raise NotFound(f"claim {task.id} is over")
-        return _json(protocol.Warned(task.warning))
+        return _json(await task.next_warning(int(after) if after.isdecimal() else None))
 
     async def own_task(request: web.Request) -> Task:
         login = await login_of(_credentials(request)[1])
@@ -80,13 +78,23 @@ def application(service: Service, supervisor: Supervisor, link: Link) -> web.App
             kept = {k: v for k, v in answer.headers.items() if k in ("Content-Type", "Retry-After")}
             return web.Response(status=answer.status, body=await answer.read(), headers=kept)
 
-    app = web.Application(client_max_size=MAX_BODY_BYTES, middlewares=[_as_problems])
+    app = web.Application(client_max_size=MAX_BODY_BYTES, middlewares=[_seen_through, _as_problems])
     app.router.add_get(protocol.NODE, introduce)
+    app.router.add_post(protocol.RESERVE, reserve)
     app.router.add_post(protocol.START, start)
     app.router.add_post(protocol.EXIT.format("{id}"), exit_)
     app.router.add_get(protocol.WARNING.format("{id}"), warning)
     app.router.add_route("*", r"/{rest:(?:v1|monitor)/[\s\S]*}", relay)
     return app
+
+
+@web.middleware
+async def _seen_through(request: web.Request, handler: Handler) -> web.StreamResponse:
+    """A change is finished even if its caller goes.
+
+    A question is dropped: its long poll would tell the service that a waiter is still there.
+    """
+    return await (handler(request) if request.method == "GET" else asyncio.shield(handler(request)))
 
 
 @web.middleware
@@ -101,6 +109,8 @@ async def _as_problems(request: web.Request, handler: Handler) -> web.StreamResp
         problem = Problem.of(503, "unavailable", str(error))
     except web.HTTPException as error:
         problem = Problem.of(error.status, "bad-request", error.text or error.reason)
+    except ConnectionResetError:
+        problem = Problem.of(400, "bad-request", "the caller has gone")
     except OSError as error:
         logger.error("a local request failed", extra={"reason": error})
         problem = Problem.of(500, "internal", f"the agent failed: {error}")
@@ -110,6 +120,14 @@ async def _as_problems(request: web.Request, handler: Handler) -> web.StreamResp
         content_type=PROBLEM_MEDIA_TYPE,
         headers={"Retry-After": "1"} if problem.status == 503 else None,
     )
+
+
+async def _peer(request: web.Request) -> Peer:
+    pid, uid = _credentials(request)
+    process = Process.find(pid)  # a PID of 0 means a namespace that we cannot see into
+    if process is None or not process.runs_as(uid):
+        raise Forbidden("the agent cannot see the calling process")
+    return Peer(process, uid, await login_of(uid))
 
 
 def _credentials(request: web.Request) -> tuple[int, int]:

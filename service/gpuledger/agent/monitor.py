@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from gpuledger.agent import meter, processes
 from gpuledger.agent.cgroups.cgroup import claim_around
+from gpuledger.agent.conduct import Conduct
 from gpuledger.agent.discovery.survey import Card
 from gpuledger.agent.hardware import Hardware
 from gpuledger.agent.meter import Totals
@@ -17,10 +18,12 @@ from gpuledger.agent.processes import Process
 from gpuledger.agent.service import Service
 from gpuledger.agent.supervisor import Supervisor
 from gpuledger.agent.task import Task
+from gpuledger.client.errors import CallFailed
 from gpuledger.core.readings import ClaimReading, Reading
-from gpuledger.core.requests import HeartbeatReport, Outside
+from gpuledger.core.requests import HeartbeatReport, IncidentReport, Outside
 
 LAST_LOOK_SECONDS = 0.5  # a sick driver must not keep a release waiting
+LONGEST_LOOK_SECONDS = 2
 SAVE_SECONDS = 60
 MAX_READINGS = 1000
 
@@ -36,7 +39,8 @@ class Holder(NamedTuple):
     claim: str
     owner: str
     gpus: tuple[str, ...]
-    is_whole: bool
+    share: float
+    gpu_memory_mib: int | None
     totals: Totals
     task: Task | None  # None for a lease
 
@@ -54,6 +58,7 @@ class Monitor:
         self._uses: dict[tuple[str, int], Use] = {}  # by UUID and PID
         self._latest: dict[str, tuple[float, list[Reading]]] = {}  # by claim
         self._lease_totals: dict[str, Totals] = {}
+        self._conduct: dict[str, Conduct] = {}
         self._looking: asyncio.Task[None] | None = None
 
     async def start(self) -> None:
@@ -68,6 +73,7 @@ class Monitor:
                     await asyncio.wait_for(self._supervisor.changed.wait(), self._interval)
                 self._supervisor.changed.clear()
                 await self._look()
+                await self._record_overruns()
                 if monotonic() - saved > SAVE_SECONDS:
                     saved = monotonic()
                     for task in self._supervisor.live():
@@ -158,11 +164,45 @@ class Monitor:
             holder.totals.add(previous, min(now - since, 3 * self._interval))
             holder.totals.add(readings, 0)
             latest[holder.claim] = now, readings
+            seen = readings if len(readings) == len(holder.gpus) else []
+            after_a_gap = now - since > 3 * self._interval + LONGEST_LOOK_SECONDS
+            self._conduct.setdefault(holder.claim, Conduct()).note_use(seen, now, after_a_gap)
         self._latest = latest
         self._lease_totals = {c: t for c, t in self._lease_totals.items() if c in latest}
+        self._conduct = {claim: self._conduct[claim] for claim in latest}
+
+    async def _record_overruns(self) -> None:
+        sharers = [holder for holder in self._holders() if holder.share < 1]
+        for holder in sharers:
+            conduct, readings = self._conduct.get(holder.claim), self._readings(holder)
+            if not conduct or not readings:
+                continue
+            used, allowed = readings[0].memory_used_mib, self._allowance(holder, sharers)
+            if detail := conduct.overrun(used, allowed, monotonic()):
+                with suppress(CallFailed):  # a lease has no journal; the next look tries again
+                    if holder.task:
+                        holder.task.note("overrun", detail)
+                        self.news.set()
+                    else:
+                        await self._service.note(holder.claim, IncidentReport("overrun", detail))
+                    conduct.note_overrun(monotonic())
+
+    def _allowance(self, holder: Holder, sharers: list[Holder]) -> float | None:
+        """In MiB. One owner's leases on a GPU cannot be told apart, so they are pooled."""
+        card = self._cards().get(holder.gpus[0])
+        if card is None or not card.memory_mib:
+            return None
+        leases = (
+            h for h in sharers if (h.task, h.owner, h.gpus) == (None, holder.owner, holder.gpus)
+        )
+        pool = [holder] if holder.task else leases
+        return sum(each.gpu_memory_mib or each.share * card.memory_mib for each in pool)
+
+    def _readings(self, holder: Holder) -> list[Reading]:
+        return self._latest.get(holder.claim, (0, []))[1]
 
     def _part(self, holder: Holder, card: Card) -> Reading:
-        if holder.is_whole:
+        if holder.share == 1:
             return meter.whole(card, 0)
         theirs = Use(holder.claim, None) if holder.task else Use(None, holder.owner)
         pids = [
@@ -175,27 +215,25 @@ class Monitor:
         return meter.shared(card, pids, 0)
 
     def _claim_reading(self, holder: Holder, age: float) -> ClaimReading | None:
-        readings = self._latest.get(holder.claim, (0, []))[1]
-        gpus = tuple(replace(reading, age_seconds=age) for reading in readings)
+        gpus = tuple(replace(reading, age_seconds=age) for reading in self._readings(holder))
         if holder.task is None and not any(map(_says_anything, gpus)):
             return None
         user, system, resident = holder.task.usage() if holder.task else (None, None, None)
-        return ClaimReading(holder.claim, 0, gpus, user, system, resident, holder.totals.summary())
+        idle = self._conduct.get(holder.claim, Conduct()).idle_seconds
+        so_far = holder.totals.summary()
+        return ClaimReading(holder.claim, 0, gpus, user, system, resident, so_far, idle)
 
     def _holders(self) -> Iterator[Holder]:
         for task in self._supervisor.tasks.values():
             claim = task.record.claim
             if task.record.assigned and not task.is_summed_up:
-                yield Holder(
-                    claim.id, claim.owner, claim.gpus, claim.share == 1, task.record.totals, task
-                )
+                size = claim.share, claim.gpu_memory_mib
+                yield Holder(claim.id, claim.owner, claim.gpus, *size, task.record.totals, task)
         for lease in self._supervisor.leases:
             if lease.id not in self._supervisor.tasks:
-                gpus, totals = (
-                    tuple(gpu.uuid for gpu in lease.gpus),
-                    self._lease_totals.setdefault(lease.id, Totals()),
-                )
-                yield Holder(lease.id, lease.owner, gpus, lease.share == 1, totals, None)
+                gpus, size = tuple(g.uuid for g in lease.gpus), (lease.share, lease.gpu_memory_mib)
+                totals = self._lease_totals.setdefault(lease.id, Totals())
+                yield Holder(lease.id, lease.owner, gpus, *size, totals, None)
 
     def _cards(self) -> dict[str, Card]:
         ours = {gpu.uuid for gpu in self._hardware.inventory.gpus}

@@ -5,16 +5,19 @@ from typing import Literal
 from msgspec import Struct
 
 from gpuledger.core.fields import Enforcement, ExitStatus, Name
-from gpuledger.core.requests import Body, ClaimRequest, Inventory
+from gpuledger.core.requests import Body, Inventory
 from gpuledger.core.views import ClaimView
 
 NODE = "/local/node"
+RESERVE = "/local/reserve"
 START = "/local/start"
 EXIT = "/local/claims/{}/exit"
 WARNING = "/local/claims/{}/warning"
 
 EXIT_REPLY_SECONDS = 3.0  # the agent answers an exit within this, whatever the service does
 WARNING_REPLY_SECONDS = 60.0
+
+Outcome = Literal["recorded", "emptying", "stuck", "deferred"]
 
 
 class Introduction(Struct, frozen=True):
@@ -25,15 +28,10 @@ class Introduction(Struct, frozen=True):
 
 
 class Start(Body, frozen=True):
-    """Confine the caller: in a claim that exists, or in a new one that ends with it."""
+    """Confine the caller, in this claim, or in this task's claim on this node."""
 
     program: Name
-    claim: Name | None = None
-    request: ClaimRequest | None = None
-
-    def __post_init__(self) -> None:
-        if (self.claim is None) == (self.request is None):
-            raise ValueError("give either `claim` or `request`")
+    claim: Name
 
 
 class Started(Struct, frozen=True):
@@ -50,9 +48,12 @@ class Exit(Body, frozen=True):
 class Exited(Struct, frozen=True):
     """`emptying`: ask again. `stuck`: a process will not die. `deferred`: the service is down."""
 
-    outcome: Literal["recorded", "emptying", "stuck", "deferred"]
+    outcome: Outcome
     warning: str | None = None
 
 
 class Warned(Struct, frozen=True):
+    """Ask for the next with `after` set to this `number`."""
+
+    number: int
     warning: str | None

@@ -4,7 +4,9 @@ from urllib.parse import quote
 
 from gpuledger.client.asynchronous import AsyncClient
 from gpuledger.client.endpoint import Endpoint, route
+from gpuledger.client.errors import Refused
 from gpuledger.core import requests as rq
+from gpuledger.core.errors import Conflict, NotFound
 from gpuledger.core.protocol import NODE_HEADER, USER_HEADER
 from gpuledger.core.views import Assignments, ClaimView, Pulse
 
@@ -37,8 +39,20 @@ class Service:
         headers = acting_as(login)
         return await self.client.call("POST", "/v1/claims", ClaimView, request, headers=headers)
 
-    async def claim(self, claim: str) -> ClaimView:
-        return await self.client.call("GET", route("/v1/claims/{}", claim), ClaimView)
+    async def claim_here(self, name: str) -> ClaimView:
+        """The claim with this id, or else this task's one live claim on this node."""
+        try:
+            return await self.client.call("GET", route("/v1/claims/{}", name), ClaimView)
+        except Refused as error:
+            if error.status != 404:
+                raise
+        here = await self.client.call("GET", route("/v1/assignments", node=self.node), Assignments)
+        match [claim for claim in here.claims if claim.task == name]:
+            case [claim]:
+                return claim
+            case []:
+                raise NotFound(f"there is no claim {name}, nor such a task on node {self.node}")
+        raise Conflict(f"task {name} has several claims on node {self.node}; give one's id")
 
     async def assign(self, claim: str, request: rq.AssignRequest) -> ClaimView:
         return await self._tell(claim, "assign", request)

@@ -16,6 +16,7 @@ from gpuledger.agent.journal import Record
 from gpuledger.agent.processes import Process
 from gpuledger.agent.protocol import Start, Started
 from gpuledger.agent.task import Clearance, Context, Task
+from gpuledger.agent.waiters import Waiters
 from gpuledger.core.errors import Conflict, Forbidden, TooMany
 from gpuledger.core.fields import WHOLE, Limited, thousandths
 from gpuledger.core.grammar import from_wire
@@ -23,6 +24,7 @@ from gpuledger.core.protocol import MAX_BODY_BYTES
 from gpuledger.core.requests import (
     MAX_RUNNING,
     AssignRequest,
+    ClaimRequest,
     Outside,
     Report,
     RunningClaim,
@@ -50,6 +52,7 @@ class Supervisor:
         self._root = root
         self._boot_id = processes.boot_id()
         self._watchers: set[asyncio.Task[None]] = set()
+        self._waiters = Waiters(self._service)
         self._turns = WeakValueDictionary[str, asyncio.Lock]()
 
     def recover(self, clear_for_release: Clearance) -> None:
@@ -67,14 +70,19 @@ class Supervisor:
         for watcher in self._watchers:
             watcher.cancel()
         await asyncio.gather(*self._watchers, return_exceptions=True)
+        await self._waiters.close()
+
+    async def reserve(self, peer: Peer, request: ClaimRequest) -> ClaimView:
+        """A claim that ends with the caller, until a command starts in it, and then with that."""
+        self._refuse_nesting(peer.process)
+        claim = await self._service.reserve(replace(request, transient=True), peer.login)
+        self._waiters.watch(claim.id, peer.process)
+        return claim
 
     async def start(self, peer: Peer, start: Start) -> Started:
         self._refuse_nesting(peer.process)
-        if start.request:
-            claim = await self._service.reserve(replace(start.request, transient=True), peer.login)
-        else:
-            claim = await self._service.claim(start.claim or "")
-            self._check_joining(claim, peer.login)
+        claim = await self._service.claim_here(start.claim)
+        self._check_joining(claim, peer.login)
         async with self._turns.setdefault(claim.id, asyncio.Lock()):
             if task := self.tasks.get(claim.id):
                 if claim.supervisor and claim.enforcement != task.record.cgroup.enforcement:
@@ -111,6 +119,7 @@ class Supervisor:
                     task.stop(_why_ending(claim))
                 elif _is_later(claim.expires_at, task.record.claim.expires_at):
                     task.update(expires_at=claim.expires_at)
+                task.pass_on(claim.warning)
         complete = not any(task.unknown_to_service for task in self.tasks.values())
         for hold in assignments.holds:
             if task := self.tasks.get(hold.claim):
@@ -124,6 +133,7 @@ class Supervisor:
 
     async def _begin(self, claim: ClaimView, peer: Peer, program: str) -> ClaimView:
         """Journal, rules, move, assign: after a crash at any step, nothing is left unowned."""
+        self._waiters.let_go(claim.id)
         task = self._add(self._record(claim, program))
         record = task.record
         record.anchor = peer.process if claim.transient else None
@@ -187,7 +197,9 @@ class Supervisor:
     def _check_joining(self, claim: ClaimView, login: str) -> None:
         if claim.owner != login:
             raise Forbidden(f"claim {claim.id} belongs to {claim.owner}, not to {login}")
-        if claim.node != self._service.node:
+        if claim.state == "queued":
+            raise Conflict(f"claim {claim.id} is still queued; `gpuledger why` says why")
+        if claim.node and claim.node != self._service.node:
             raise Conflict(f"claim {claim.id} is on node {claim.node}; run it there")
         if claim.state not in ("reserved", "assigned"):
             raise Conflict(f"claim {claim.id} is {claim.state} ({claim.release_reason})")
@@ -243,7 +255,7 @@ def _running(claim: ClaimView, cgroup: Cgroup, program: str | None) -> RunningCl
         owner=claim.owner,
         gpus=tuple(gpu.uuid for gpu in claim.gpus),
         enforcement=cgroup.enforcement,
-        reserved_at=claim.reserved_at,
+        reserved_at=claim.reserved_at or datetime.now(UTC),
         assigned_at=claim.assigned_at or datetime.now(UTC),
         expires_at=claim.expires_at,
         worker=claim.worker,
@@ -253,13 +265,20 @@ def _running(claim: ClaimView, cgroup: Cgroup, program: str | None) -> RunningCl
         program=program,
         resources=claim.resources,
         limits=claim.limits,
+        priority=claim.priority,
+        preemptible=claim.preemptible,
+        borrowed=claim.borrowed,
+        gang=claim.gang,
+        gpu_memory_mib=claim.gpu_memory_mib,
     )
 
 
 def _why_ending(claim: ClaimView) -> str:
     if claim.release_reason == "expired":
         return "has reached its time limit"
-    return f"was released ({claim.note})" if claim.note else "was released"
+    endings = {"preempted": "was preempted", "idle": "was taken back"}
+    ending = endings.get(claim.release_reason or "", "was released")
+    return f"{ending} ({claim.note})" if claim.note else ending
 
 
 def _is_later(end: datetime | None, known: datetime | None) -> bool:

@@ -18,10 +18,17 @@ from gpuledger.agent.hardware import Hardware
 from gpuledger.agent.jobs import first_to_end
 from gpuledger.agent.journal import Journal, Record
 from gpuledger.agent.processes import Process
-from gpuledger.agent.protocol import EXIT_REPLY_SECONDS, Exit, Exited
+from gpuledger.agent.protocol import (
+    EXIT_REPLY_SECONDS,
+    WARNING_REPLY_SECONDS,
+    Exit,
+    Exited,
+    Outcome,
+    Warned,
+)
 from gpuledger.agent.service import Service
 from gpuledger.client.errors import CallFailed, Refused
-from gpuledger.core.errors import Conflict, TooMany
+from gpuledger.core.errors import Conflict, NotFound, TooMany
 from gpuledger.core.fields import IncidentKind
 from gpuledger.core.requests import CommandReport, IncidentReport, ReleaseRequest
 from gpuledger.core.times import show_duration
@@ -52,7 +59,9 @@ class Task:
         self.id = record.claim.id
         self.confinement = Confinement(record, context.hardware, partial(self.note, "drift"))
         self.is_summed_up = self.has_ended
-        self.warning: str | None = None
+        self.warned = Warned(0, None)
+        self._warning_comes = asyncio.Event()
+        self._passed_on: str | None = None
         self.stopping = asyncio.Event()
         self.disowned = asyncio.Event()  # the service has it as released: it ends once empty
         self.unknown_to_service = False
@@ -107,8 +116,26 @@ class Task:
         """End the claim's processes. Only the service's explicit word may lead here."""
         if not self.stopping.is_set():
             grace = show_duration(self._grace)
-            self.warning = reason and f"claim {self.id} {reason}: SIGTERM now, SIGKILL in {grace}"
+            self._warn(reason and f"claim {self.id} {reason}: SIGTERM now, SIGKILL in {grace}")
             self.stopping.set()
+
+    def pass_on(self, warning: str | None) -> None:
+        """The service's latest warning to the claim."""
+        if warning and warning != self._passed_on and not self.stopping.is_set():
+            self._passed_on = warning
+            self._warn(f"claim {self.id}: {warning}")
+
+    async def next_warning(self, after: int | None) -> Warned:
+        """A command that has just joined, with no `after`, hears only of what is to come."""
+        if self.stopping.is_set():
+            if after == self.warned.number or not self.warned.warning:
+                raise NotFound(f"claim {self.id} is over")
+        elif after in (None, self.warned.number):
+            try:
+                await asyncio.wait_for(self._warning_comes.wait(), WARNING_REPLY_SECONDS)
+            except TimeoutError:
+                return Warned(self.warned.number, None)
+        return self.warned
 
     async def command_ended(self, report: Exit) -> Exited:
         anchor = self.record.anchor
@@ -120,8 +147,8 @@ class Task:
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._told.wait(), EXIT_REPLY_SECONDS)
             if not self.has_ended:
-                return Exited("stuck" if self._is_stuck else "emptying", self.warning)
-            return Exited("recorded" if self._released else "deferred", self.warning)
+                return self._exited("stuck" if self._is_stuck else "emptying")
+            return self._exited("recorded" if self._released else "deferred")
 
         if len(self.record.unreported) >= MAX_UNREPORTED:
             raise TooMany("too many exit statuses are waiting for the service")
@@ -129,7 +156,10 @@ class Task:
         self.update()
         with suppress(TimeoutError, CallFailed):
             await asyncio.wait_for(asyncio.shield(self.report_backlog()), EXIT_REPLY_SECONDS)
-        return Exited("deferred" if self.record.unreported else "recorded", self.warning)
+        return self._exited("deferred" if self.record.unreported else "recorded")
+
+    def _exited(self, outcome: Outcome) -> Exited:
+        return Exited(outcome, self.warned.warning if self.stopping.is_set() else None)
 
     async def report_backlog(self) -> None:
         async with self._reporting:
@@ -185,7 +215,7 @@ class Task:
 
         if self.record.cgroup.ran_out_of_memory():
             self.record.note = "the kernel killed a process for want of memory"
-            self.warning = f"claim {self.id}: {self.record.note}; see --mem"
+            self._warn(f"claim {self.id}: {self.record.note}; see --mem")
         if not await _until(emptied, STUCK_SECONDS):
             pids = ", ".join(str(process.pid) for process in list(self._processes())[:5])
             self.note("stuck", f"a process will not die (PID {pids or 'unknown'})")
@@ -217,6 +247,11 @@ class Task:
             if not self._released:
                 await asyncio.sleep(RETRY_SECONDS)
         logger.info("released", extra={"claim": self.id, "cause": self.record.cause})
+
+    def _warn(self, warning: str | None) -> None:
+        self.warned = Warned(self.warned.number + 1, warning)
+        self._warning_comes.set()
+        self._warning_comes = asyncio.Event()
 
     def _is_empty(self) -> bool:
         return self.record.cgroup.is_empty() and not any(map(Process.is_alive, self.commands()))

@@ -1,12 +1,13 @@
 """`reserve`, `extend` and `release`."""
 
+import shlex
 from collections.abc import Iterator
 from datetime import UTC, datetime
 from typing import Any
 
 import click
 
-from gpuledger.cli import connect, options
+from gpuledger.cli import connect, options, waiting
 from gpuledger.cli.output import count, print_json, say, tell
 from gpuledger.client.blocking import Client
 from gpuledger.client.endpoint import route
@@ -25,13 +26,16 @@ _as_admin = click.option(
 @click.command()
 @options.demand
 @click.option("--node", metavar="NAME", help="On this node.")
+@click.option("--nodes", type=int, metavar="N", help="All this on each of N nodes, as one task.")
 @click.option("--owner", metavar="NAME", help="For someone else. Admins only.")
 @click.option("--lease", is_flag=True, help="Assign it at once, with no enforcement.")
 @options.as_json
 def reserve(lease: bool, as_json: bool, **demand: Any) -> None:
     """Hold GPUs for commands to come, and print the claim's id.
 
-    Without --for, the claim ends in 60 s unless `run --claim` has joined it by then.
+    If they are taken, it waits its turn. Without --for, the claim ends in 60 s unless
+    `run --claim` has joined it by then. With --nodes, it prints the task's name, which
+    `run --claim` takes on each node.
 
     \b
     claim=$(gpuledger reserve --gpus 2 --for 8h)
@@ -39,21 +43,30 @@ def reserve(lease: bool, as_json: bool, **demand: Any) -> None:
     """
     request = options.claim_request(**demand)
     client = connect.client(privileged=request.owner is not None)
-    claim = client.call("POST", "/v1/claims", ClaimView, request)
+    first = client.call("POST", "/v1/claims", ClaimView, request)
+    first = waiting.until_granted(client, first, demand["timeout"], tell)
+    claims = (
+        [c for c in _of_task(client, first.task) if c.gang == first.id] if first.gang else [first]
+    )
     if lease:
-        claim = client.call("POST", route("/v1/claims/{}/assign", claim.id), ClaimView)
+        claims = [
+            client.call("POST", route("/v1/claims/{}/assign", c.id), ClaimView) for c in claims
+        ]
     if as_json:
-        print_json(claim)
+        print_json({"task": first.task, "claims": claims} if first.gang else claims[0])
         return
-    say(claim.id)
-    kind = "simulated GPU" if any(gpu.simulated for gpu in claim.gpus) else "GPU"
-    tell(f"{count(len(claim.gpus), kind)} on {claim.node} for {claim.owner}; {_end(claim)}.")
-    if lease:
-        tell(
-            f"Nothing is enforced. Set CUDA_VISIBLE_DEVICES={','.join(g.uuid for g in claim.gpus)}"
-        )
-    else:
-        tell(f"Use it with: gpuledger run --claim {claim.id} -- COMMAND")
+    say(name := first.task if first.gang else first.id)
+    for claim in claims:
+        kind = "simulated GPU" if any(gpu.simulated for gpu in claim.gpus) else "GPU"
+        worker = f"worker {claim.worker}: " if claim.gang else ""
+        size = f"{claim.share:g} of a {kind}" if claim.share < 1 else count(len(claim.gpus), kind)
+        tell(f"{worker}{size} on {claim.node} for {claim.owner}; {_end(claim)}.")
+        if lease:
+            uuids = ",".join(gpu.uuid for gpu in claim.gpus)
+            tell(f"Nothing is enforced. Set CUDA_VISIBLE_DEVICES={uuids}")
+    if not lease:
+        where = " on each node" if first.gang else ""
+        tell(f"Use it{where} with: gpuledger run --claim {shlex.quote(name)} -- COMMAND")
 
 
 @click.command()
@@ -85,7 +98,7 @@ def extend(name: str, duration: float, admin: bool, as_json: bool) -> None:
 def release(
     name: str, reason: str | None, wait: bool, force: bool, lift: bool, admin: bool, as_json: bool
 ) -> None:
-    """Give a claim's GPUs back, ending whatever runs in it."""
+    """Give a claim's GPUs back, ending whatever runs in it, or cancel its wait."""
     if (force or lift) and not (reason or "").strip():
         raise click.UsageError("--force and --lift need a --reason")
     client = connect.client(privileged=admin or force or lift)
@@ -115,12 +128,16 @@ def find(client: Client, name: str) -> list[ClaimView]:
         if error.status != 404:
             raise
     try:
-        pages = client.pages(route("/v1/tasks/{}", name), TaskView)
-        return [claim for page in pages for claim in page.claims]
+        return _of_task(client, name)
     except Refused as error:
         if error.status != 404:
             raise
     raise NotFound(f"there is no claim or task {name}; `gpuledger status` lists the live ones")
+
+
+def _of_task(client: Client, task: str) -> list[ClaimView]:
+    pages = client.pages(route("/v1/tasks/{}", task), TaskView)
+    return [claim for page in pages for claim in page.claims]
 
 
 def _change(client: Client, name: str, action: str, request: object) -> Iterator[ClaimView]:
@@ -149,4 +166,4 @@ def _outcome(claim: ClaimView, lifted: bool) -> str:
         return f"is releasing: its GPUs are free once the agent on {claim.node} has emptied it"
     if claim.release_reason == "forced" and claim.supervisor and not lifted:
         return "is released; its GPUs are withheld until its agent reports, or you --lift that"
-    return "is released"
+    return "is released" if claim.reserved_at else "has left the queue"

@@ -38,6 +38,15 @@ def _at_least(least: float) -> Callable[[Any], float]:
 _shared = options.together(
     options.data_dir,
     setting(
+        "--grace",
+        metavar="DURATION",
+        type=DURATION,
+        default="30s",
+        show_default=True,
+        help="On a node, from SIGTERM to SIGKILL when a running claim is ended. "
+        "In the service, how long a preempted lease lasts.",
+    ),
+    setting(
         "--log-format",
         type=click.Choice(["auto", "text", "json"]),
         default="auto",
@@ -60,6 +69,13 @@ _service = options.together(
         default="30s",
         show_default=True,
         help="A node that is not heard for this long is silent.",
+    ),
+    setting(
+        "--placement",
+        type=click.Choice(["least-waste", "best-fit"]),
+        default="least-waste",
+        show_default=True,
+        help="How a node is chosen for a claim.",
     ),
     setting("--tls-cert", type=_FILE, help="Serve HTTPS with this PEM certificate chain."),
     setting("--tls-key", type=_FILE, help="Its key, if that is in another file."),
@@ -147,14 +163,6 @@ _node = options.together(
         type=click.Path(dir_okay=False, path_type=Path),
         default=places.default_socket,
         help=f"For local users.  [default: {places.SYSTEM_SOCKET}, or a user's own without root]",
-    ),
-    setting(
-        "--grace",
-        metavar="DURATION",
-        type=DURATION,
-        default="30s",
-        show_default=True,
-        help="From SIGTERM to SIGKILL, when a running claim is released or expires.",
     ),
 )
 

@@ -21,6 +21,8 @@ _SECTIONS = {
         "release": "claims",
         "status": "status",
         "show": "show",
+        "queue": "queue",
+        "why": "queue",
     },
     "Run a fleet": {
         "up": "daemons",
@@ -32,6 +34,8 @@ _SECTIONS = {
         "uncordon": "nodes",
         "drain": "nodes",
         "fence": "fence",
+        "quota": "quotas",
+        "project": "quotas",
         "token": "tokens",
         "db": "db",
     },

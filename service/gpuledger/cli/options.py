@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable
 from decimal import Decimal
+from math import ceil
 from pathlib import Path
 from typing import Any, TypeVar
 from zoneinfo import ZoneInfo
@@ -19,6 +20,8 @@ from gpuledger.core.times import parse_duration, parse_zone
 
 T = TypeVar("T")
 Command = TypeVar("Command", bound=Callable[..., Any])
+
+_OPTIONS = {"duration": "for", "models": "model", "gpu_memory_mib": "gpu-memory"}  # by field
 
 
 def together(*decorators: Callable[[Any], Any]) -> Callable[[Command], Command]:
@@ -56,7 +59,7 @@ def body(type_: type[T], **fields: Any) -> T:
     except msgspec.ValidationError as error:
         message = explain(error).replace(" - at `$.", " for `").replace("`float`", "a number")
         for name in fields:
-            option = {"duration": "for", "models": "model"}.get(name, name.replace("_", "-"))
+            option = _OPTIONS.get(name, name.replace("_", "-"))
             message = message.replace(f"`{name}`", "NAME" if name == "name" else f"--{option}")
         raise click.UsageError(message.replace("`str`", "text")) from None
 
@@ -68,8 +71,13 @@ def claim_request(
     mem: str | None,
     resources: str | None,
     attributes: tuple[str, ...],
+    gpu_memory: str | None,
+    no_wait: bool,
+    timeout: float | None,
     **fields: Any,
 ) -> ClaimRequest:
+    if no_wait and timeout:
+        raise click.UsageError("give --no-wait or --timeout, not both")
     amounts = {"cpus": cpus, "mem": mem}
     wanted = grammar.to_wire(grammar.parse_resources(resources or ""))
     if "gpus" in wanted:
@@ -85,6 +93,8 @@ def claim_request(
         ClaimRequest,
         gpus=1 if gpus is None and not gpu_ids else gpus,
         gpu_ids=gpu_ids,
+        gpu_memory_mib=gpu_memory and ceil(Decimal(gpu_memory)),
+        wait=not no_wait,
         resources=wanted,
         attributes=grammar.parse_attributes(selected),
         **fields,
@@ -147,12 +157,19 @@ demand = together(
     ),
     click.option("--share", type=float, metavar="PART", help="A part of one GPU, such as 0.25."),
     click.option(
+        "--gpu-memory",
+        metavar="SIZE",
+        type=parsed_by(_mebibytes),
+        help="A part of one GPU, by its memory, such as 10G. It is watched, not capped.",
+    ),
+    click.option(
         "--model",
         "models",
         metavar="NAME",
         multiple=True,
         help="Such as a100; repeat to allow several.",
     ),
+    click.option("--mixed-models", is_flag=True, help="Accept GPUs that are not all of one model."),
     click.option("--cpus", metavar="N", help="CPUs, to thousandths. The kernel holds it to them."),
     click.option(
         "--mem", metavar="SIZE", type=parsed_by(_mebibytes), help="Memory, such as 16G, likewise."
@@ -172,12 +189,14 @@ demand = together(
     click.option(
         "--for", "duration", metavar="DURATION", type=DURATION, help="A time limit, such as 4h."
     ),
+    click.option("--priority", type=int, metavar="N", help="Higher goes first.  [default: 0]"),
     click.option(
-        "--no-wait",
+        "--preemptible",
         is_flag=True,
-        expose_value=False,
-        help="Fail if there is no room now, as it does anyway.",
+        help="Use idle GPUs beyond your quota, and give way to others.",
     ),
+    click.option("--no-wait", is_flag=True, help="Fail if there is no room now."),
+    click.option("--timeout", metavar="DURATION", type=DURATION, help="Wait no longer than this."),
 )
 data_dir = setting(
     "--data-dir",

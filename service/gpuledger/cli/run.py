@@ -6,28 +6,30 @@ from typing import Any
 
 import click
 
-from gpuledger.agent.protocol import Start
 from gpuledger.cli import options, wrapper
 from gpuledger.cli.output import plain
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
 @options.demand
-@click.option("--claim", metavar="ID", help="Run inside a claim of yours, which outlives this.")
+@click.option(
+    "--claim", metavar="CLAIM|TASK", help="Run inside a claim of yours, which outlives this."
+)
 @click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED)
-def run(command: tuple[str, ...], claim: str | None, **demand: Any) -> None:
+def run(command: tuple[str, ...], claim: str | None, timeout: float | None, **demand: Any) -> None:
     """Run a command on GPUs of this node, and then give them back.
 
-    The exit status is the command's own, or 128 plus the signal that ended it. 125 means that
-    gpuledger failed, 126 that the command cannot be run, and 127 that it was not found.
+    If they are taken, it waits its turn. The exit status is the command's own, or 128 plus the
+    signal that ended it. 125 means that gpuledger failed or gave up waiting, 126 that the command
+    cannot be run, and 127 that it was not found.
 
     \b
     gpuledger run --gpus 2 -- python train.py
     gpuledger run --model a100 --for 4h -- bash
     """
-    if claim is not None and any(value not in (None, ()) for value in demand.values()):
+    if claim is not None and any(v not in (None, ()) and v is not False for v in demand.values()):
         raise click.UsageError("--claim runs in a claim as it is, so it takes no other option")
-    request = options.claim_request(**demand) if claim is None else None
+    wanted = options.claim_request(timeout=timeout, **demand) if claim is None else claim
     # Arguments hold secrets, and a whole command line quoted by mistake would too.
     program = plain(os.path.basename(command[0]).partition(" ")[0])[:200] or "?"
-    sys.exit(wrapper.run(Start(program, claim, request), command))
+    sys.exit(wrapper.run(program, command, wanted, timeout))

@@ -57,7 +57,9 @@ async def start(
             listeners.append((inner, None))
             private = Endpoint(_url(inner, secure=False), private.token)
 
-    leader = Leader(database, settings["node_timeout"])
+    leader = Leader(
+        database, settings["node_timeout"], placement=settings["placement"], grace=settings["grace"]
+    )
     failure = await stack.enter_async_context(app.serving(leader, callers, listeners))
     logger.info("listening", extra={"url": url})
 

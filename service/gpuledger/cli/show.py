@@ -43,6 +43,7 @@ def show(name: str, zone: ZoneInfo, as_json: bool) -> None:
 def print_claim(claim: ClaimView, zone: ZoneInfo) -> None:
     why = ": ".join(filter(None, [claim.release_reason, claim.note]))
     ends = claim.expires_at if claim.state in ("reserved", "assigned") else None
+    preemptible = "yes, and beyond its quota" if claim.borrowed else "yes"
     gpus = {
         f"GPU {gpu.index}": "  ".join(
             filter(None, [gpu.uuid, model_of(gpu.model, gpu.simulated), gpu.device])
@@ -53,6 +54,7 @@ def print_claim(claim: ClaimView, zone: ZoneInfo) -> None:
         {
             "claim": claim.id,
             "state": f"{claim.state} ({why})" if why else claim.state,
+            "place": claim.place,
             "owner": claim.owner,
             "project": claim.project,
             "task": claim.task if claim.task != claim.id else None,
@@ -60,6 +62,9 @@ def print_claim(claim: ClaimView, zone: ZoneInfo) -> None:
             "node": claim.node,
             **(gpus or {"GPUs": "none"}),
             "share": claim.share if claim.share < 1 else None,
+            "GPU memory": claim.gpu_memory_mib and f"{claim.gpu_memory_mib:,} MiB, not capped",
+            "priority": claim.priority or None,
+            "preemptible": preemptible if claim.preemptible else None,
             "resources": to_text(claim.resources),
             "limits": " and ".join(claim.limits),
             "enforcement": claim.enforcement or "none: it is not assigned",
@@ -67,6 +72,7 @@ def print_claim(claim: ClaimView, zone: ZoneInfo) -> None:
             "program": claim.program,
             "exit status": claim.exit_status,
             "stuck": claim.stuck,
+            "last warning": claim.warning,
             **_usage(claim),
         }
     )
@@ -77,6 +83,8 @@ def _usage(claim: ClaimView) -> dict[str, str]:
     if now:
         *figures, age = readings(now.gpus)
         found["GPU use"] = age and f"{', '.join(filter(None, figures))} ({age} ago)"
+    if now and now.idle_for:
+        found["idle for"] = show_duration(now.idle_for)
     if now and now.mem_rss_bytes is not None:
         cpu = show_duration((now.cpus_user_time_secs or 0) + (now.cpus_system_time_secs or 0))
         memory, age = now.mem_rss_bytes / 2**20, show_duration(now.age_seconds)

@@ -9,6 +9,7 @@ import click
 import msgspec
 
 from gpuledger.cli import connect, options
+from gpuledger.cli.idle import print_idle
 from gpuledger.cli.output import (
     Csv,
     count,
@@ -49,17 +50,33 @@ _CLAIM_COLUMNS = ("task", "owner", "project", "share", "enforcement", "reserved_
 @click.option(
     "--at", metavar="TIME|POSITION", help="As it was then. A whole number is a log position."
 )
+@click.option(
+    "--idle", metavar="DURATION", type=options.DURATION, help="Only claims unused for so long."
+)
 @options.zone
 @options.as_json_or_csv
-def status(node: str | None, at: str | None, zone: ZoneInfo, as_json: bool, as_csv: bool) -> None:
+def status(
+    node: str | None,
+    at: str | None,
+    idle: float | None,
+    zone: ZoneInfo,
+    as_json: bool,
+    as_csv: bool,
+) -> None:
     """Every GPU and who holds it, now or at any earlier time.
 
     \b
     gpuledger status
     gpuledger status --at "2026-11-03 02:14"
+    gpuledger status --idle 2h
     """
     form = options.output_format(as_json, as_csv)
+    if idle and at:
+        raise click.UsageError("--idle is about now: past readings are not kept")
     fleet = connect.client().get(route("/v1/status", node=node, at=at, tz=zone.key), Fleet)
+    if idle:
+        print_idle(fleet, idle, form, zone)
+        return
     claims = {claim.id: claim for claim in fleet.claims}
     gpus = [gpu for node in fleet.nodes for gpu in node.gpus]
     if form == "json":
@@ -89,6 +106,7 @@ def _row(gpu: GpuView, holders: list[ClaimView], now: datetime) -> list[str | No
         gpu.reason,
         gpu.project and f"set aside for {gpu.project}",
         f"{taken:.3g} taken" if any(claim.share < 1 for claim in holders) else None,
+        "preemptible" if holders and all(claim.preemptible for claim in holders) else None,
         "not enforced" if any(claim.enforcement == "none" for claim in holders) else None,
     ]
     return [
@@ -98,7 +116,7 @@ def _row(gpu: GpuView, holders: list[ClaimView], now: datetime) -> list[str | No
         _few(claim.owner for claim in holders),
         _few(claim.id for claim in holders),
         _few(claim.task for claim in holders if claim.task != claim.id),
-        show_duration((now - holders[0].reserved_at).total_seconds()) if holders else None,
+        show_duration((now - (holders[0].reserved_at or now)).total_seconds()) if holders else None,
         show_duration((max(ends) - now).total_seconds())
         if ends and len(ends) == len(holders)
         else None,
@@ -113,6 +131,8 @@ def _csv_row(gpu: GpuView, claim: ClaimView | None) -> list[object]:
 
 
 def _remarks(fleet: Fleet, zone: ZoneInfo) -> Iterator[str]:
+    if fleet.waiting:
+        yield f"{count(fleet.waiting, 'claim')} waiting; see `gpuledger queue`."
     shown = {claim for node in fleet.nodes for gpu in node.gpus for claim in gpu.claims}
     if others := [f"{c.id} ({c.owner})" for c in fleet.claims if c.id not in shown]:
         yield f"Claims with no GPU above: {_few(others, 3)}"

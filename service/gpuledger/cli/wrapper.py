@@ -1,8 +1,8 @@
 """The two processes of `run`.
 
-The child asks the agent to confine it, and then becomes the command. The wrapper stays outside:
-it passes on signals, prints warnings, and reports the exit status. Killing it frees nothing,
-because the agent watches the child.
+The wrapper waits for the claim. Its child then asks the agent to confine it, and becomes the
+command. The wrapper stays outside: it passes on signals, prints warnings, and reports the exit
+status. Killing it by then frees nothing, because the agent watches the child.
 """
 
 import errno
@@ -19,7 +19,7 @@ import msgspec
 
 from gpuledger.agent import protocol
 from gpuledger.agent.protocol import Exit, Exited, Start, Started, Warned
-from gpuledger.cli import places, signals
+from gpuledger.cli import places, signals, waiting
 from gpuledger.cli.connect import NO_AGENT
 from gpuledger.cli.output import plain
 from gpuledger.client.blocking import Client
@@ -27,13 +27,16 @@ from gpuledger.client.endpoint import Endpoint, route
 from gpuledger.client.errors import CallFailed, Refused, Unreachable
 from gpuledger.core.errors import Refusal
 from gpuledger.core.grammar import to_text
+from gpuledger.core.requests import ClaimRequest
 from gpuledger.core.views import ClaimView
 
 OUR_FAILURE, CANNOT_RUN, NOT_FOUND = 125, 126, 127
 START_SECONDS = 30
 
 
-def run(start: Start, command: Sequence[str]) -> int:
+def run(
+    program: str, command: Sequence[str], claim: str | ClaimRequest, timeout: float | None
+) -> int:
     if (socket := places.agent_socket()) is None:
         _say(NO_AGENT)
         return OUR_FAILURE
@@ -41,6 +44,18 @@ def run(start: Start, command: Sequence[str]) -> int:
     agent = Endpoint(socket=socket)
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         signal.signal(signal.SIGINT, signal.SIG_DFL)
+    if isinstance(claim, ClaimRequest):
+        try:
+            client = Client(agent, START_SECONDS)
+            made = client.call("POST", protocol.RESERVE, ClaimView, claim)
+            claim = waiting.until_granted(client, made, timeout, _say).id
+        except (CallFailed, Refusal) as error:
+            _say(str(error))
+            return OUR_FAILURE
+    return _run_in(agent, Start(program, claim), command)
+
+
+def _run_in(agent: Endpoint, start: Start, command: Sequence[str]) -> int:
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # ignored, it would cost us the exit status
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, signals.AWAITED)
     news, child_end = os.pipe()
@@ -116,7 +131,8 @@ class _Watcher(threading.Thread):
         self._claim = self._command = ""
         self._heard = threading.Event()
         self._over = threading.Event()
-        self._may_warn = threading.Lock()
+        self._last_warning = ""
+        self._warning = threading.Lock()
 
     def run(self) -> None:
         try:
@@ -125,14 +141,16 @@ class _Watcher(threading.Thread):
         finally:
             self._heard.set()
         client = Client(self._agent, protocol.WARNING_REPLY_SECONDS + 10)
+        after = None
         while self._claim and not self._over.is_set():
             try:
-                if warning := client.get(route(protocol.WARNING, self._claim), Warned).warning:
-                    self._warn(warning)
-                    return
+                warned = client.get(route(protocol.WARNING, self._claim, after=after), Warned)
+                after = warned.number
+                self._warn(warned.warning)
             except Refused:
                 return
             except Unreachable:  # the agent may be restarting
+                after = 0
                 self._over.wait(0.5)
 
     def report(self, program: str, status: int) -> None:
@@ -152,16 +170,17 @@ class _Watcher(threading.Thread):
         except Unreachable:
             _say(f"the agent is down; it will see to claim {self._claim} when it is back")
             return
-        if exited.warning:
-            self._warn(exited.warning)
+        self._warn(exited.warning)
         if exited.outcome in ("emptying", "stuck"):
             _say(f"claim {self._claim} keeps its GPUs until its last process is gone")
         if exited.outcome == "deferred":
             _say(f"the service is down; the agent will see to claim {self._claim} when it is back")
 
-    def _warn(self, warning: str) -> None:
-        if self._may_warn.acquire(blocking=False):  # never released: once is enough
-            _say(warning)
+    def _warn(self, warning: str | None) -> None:
+        with self._warning:
+            if warning and warning != self._last_warning:
+                self._last_warning = warning
+                _say(warning)
 
 
 def _say(text: str) -> None:

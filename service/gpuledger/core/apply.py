@@ -1,11 +1,16 @@
 """How events change the state. Live traffic, restart, audit and time travel all use this."""
 
+from datetime import datetime
+
 from msgspec.structs import replace
 
 from gpuledger.core import events as ev
 from gpuledger.core.events import Event
 from gpuledger.core.keys import Key
+from gpuledger.core.placement.mix import shape_of
 from gpuledger.core.records import Break, Claim, Hold, Node, Outsider, Token
+from gpuledger.core.scheduling.queue import Waiter
+from gpuledger.core.scheduling.quotas import Quota
 from gpuledger.core.state import State
 
 BREAKS_KEPT = 20
@@ -54,6 +59,8 @@ def apply(state: State, event: Event) -> Claim | None:
             )
         case ev.TokenRevoked():
             state.remove_token(fact.name)
+        case ev.QuotaSet() | ev.ProjectChanged() | ev.ProjectOpened():
+            _apply_to_quotas(state, fact)
         case ev.LogBroken():
             state.breaks.append(Break(fact.witness, fact.position, fact.hash, event.time))
             del state.breaks[:-BREAKS_KEPT]
@@ -74,23 +81,9 @@ def advance(claim: Claim | None, event: Event) -> Claim:
     """One claim after one of its events. History folds finished claims with this too."""
     fact, at = event.data, event.position
     if isinstance(fact, ev.ClaimReserved):
-        return Claim(
-            id=fact.claim,
-            task=fact.task,
-            worker=fact.worker,
-            owner=fact.owner,
-            project=fact.project,
-            node=fact.node,
-            gpus=fact.gpus,
-            share_milli=fact.share_milli,
-            transient=fact.transient,
-            state="reserved",
-            position=at,
-            reserved_at=event.occurred_at,
-            deadline=fact.deadline,
-            expires_at=fact.expires_at,
-            resources=fact.resources,
-        )
+        return _reserved(event, fact, claim.queued_at if claim else None)
+    if isinstance(fact, ev.ClaimQueued):
+        return _queued(event, fact)
     if claim is None:
         raise TypeError(f"{event.type} at position {at} has no claim to change")
     match fact:
@@ -123,14 +116,33 @@ def advance(claim: Claim | None, event: Event) -> Claim:
             return replace(claim, position=at, deadline=fact.expires_at, expires_at=fact.expires_at)
         case ev.ClaimReleasing():
             return replace(
-                claim, position=at, state="releasing", release_reason=fact.reason, note=fact.note
+                claim,
+                position=at,
+                state="releasing",
+                release_reason=fact.reason,
+                note=fact.note,
+                yields_to=fact.yields_to,
+                expires_at=fact.expires_at or claim.expires_at,
             )
+        case ev.ClaimCancelled():
+            return replace(
+                claim,
+                position=at,
+                state="released",
+                released_at=event.time,
+                release_reason=fact.reason,
+                note=fact.note,
+            )
+        case ev.ClaimIdle():
+            return replace(claim, position=at, found_idle_at=event.time, warning=fact.warning)
+        case ev.ClaimIncident(kind="overrun"):
+            return replace(claim, position=at, warning=fact.detail)
         case ev.ClaimIncident(kind="stuck"):
             reason = claim.release_reason or "exited"
             return replace(
                 claim, position=at, state="releasing", release_reason=reason, stuck=fact.detail
             )
-        case ev.ClaimIncident():
+        case ev.ClaimIncident() | ev.ClaimPromoted():
             return replace(claim, position=at)
         case ev.ClaimRenumbered():
             return replace(claim, position=at, gpus=fact.gpus)
@@ -139,19 +151,103 @@ def advance(claim: Claim | None, event: Event) -> Claim:
     raise TypeError(f"no rule to apply {event.type}")
 
 
+def _queued(event: Event, fact: ev.ClaimQueued) -> Claim:
+    demand = fact.demand
+    return Claim(
+        id=fact.claim,
+        task=fact.task,
+        worker=fact.worker,
+        owner=fact.owner,
+        project=demand.project,
+        node=demand.node or "",
+        gpus=(),
+        share_milli=demand.share_milli,
+        transient=demand.transient,
+        state="queued",
+        position=event.position,
+        reserved_at=event.time,
+        deadline=None,
+        expires_at=None,
+        resources=demand.resources,
+        is_granted=False,
+        queued_at=event.time,
+        priority=demand.priority,
+        preemptible=demand.preemptible,
+        gang=fact.claim if demand.nodes > 1 else None,
+        gpu_memory_mib=demand.gpu_memory_mib,
+    )
+
+
+def _reserved(event: Event, fact: ev.ClaimReserved, queued_at: datetime | None) -> Claim:
+    return Claim(
+        id=fact.claim,
+        task=fact.task,
+        worker=fact.worker,
+        owner=fact.owner,
+        project=fact.project,
+        node=fact.node,
+        gpus=fact.gpus,
+        share_milli=fact.share_milli,
+        transient=fact.transient,
+        state="reserved",
+        position=event.position,
+        reserved_at=event.occurred_at,
+        deadline=fact.deadline,
+        expires_at=fact.expires_at,
+        resources=fact.resources,
+        queued_at=queued_at,
+        priority=fact.priority,
+        preemptible=fact.preemptible,
+        borrowed=fact.borrowed,
+        gang=fact.gang,
+        gpu_memory_mib=fact.gpu_memory_mib,
+        went_before=fact.went_before,
+    )
+
+
 def _apply_to_claim(state: State, event: Event, fact: ev.ClaimFact) -> Claim:
-    claim = advance(state.claims.get(fact.claim), event)
-    if isinstance(fact, ev.ClaimReserved):
-        state.add_claim(claim)
-        if fact.key:
-            state.keys.add(Key(claim.owner, fact.key, fact.fingerprint, claim.id))
-    elif claim.state == "released":
-        state.remove_claim(claim)
+    claim, queue = advance(state.live(fact.claim), event), state.queue
+    match fact:
+        case ev.ClaimReserved():
+            came_at = state.remove_waiter(claim.id).position if claim.queued_at else event.position
+            state.add_claim(claim)
+            queue.note_grant(claim, came_at)
+            queue.fair_share.change(claim.owner, claim.gpu_milli, event.time)
+            state.mix.note(shape_of(len(fact.gpus), fact.share_milli, fact.resources, fact.models))
+        case ev.ClaimReleased():
+            state.remove_claim(claim)
+            queue.fair_share.change(claim.owner, -claim.gpu_milli, event.time)
+            state.vacancies.note(claim.uuids, claim.share_milli, event.occurred_at)
+        case ev.ClaimQueued():
+            state.add_waiter(Waiter(claim, fact.demand, event.position, queue.granted))
+        case ev.ClaimPromoted():
+            queue.promote(claim)
+        case ev.ClaimCancelled():
+            state.remove_waiter(claim.id)
+        case _:
+            state.replace_claim(claim)
+    if claim.state == "released":
         state.keys.claim_ended(claim.id, event.time)
-        state.vacancies.note(claim.uuids, claim.share_milli, event.occurred_at)
-    else:
-        state.claims[claim.id] = claim
+    elif isinstance(fact, ev.ClaimReserved | ev.ClaimQueued) and fact.key:
+        state.keys.add(Key(claim.owner, fact.key, fact.fingerprint, claim.id))
     return claim
+
+
+def _apply_to_quotas(
+    state: State, fact: ev.QuotaSet | ev.ProjectChanged | ev.ProjectOpened
+) -> None:
+    given, members = state.quotas.given, state.quotas.members
+    match fact:
+        case ev.QuotaSet(quota=Quota() as quota):
+            given[fact.scope, fact.name] = quota
+        case ev.QuotaSet():
+            given.pop((fact.scope, fact.name), None)
+        case ev.ProjectChanged():
+            before = members.get(fact.project, frozenset())
+            members[fact.project] = before.union(fact.added).difference(fact.removed)
+        case ev.ProjectOpened():
+            members.pop(fact.project, None)
+    state.plan.note_change(state.nodes)
 
 
 def _registered(node: Node | None, fact: ev.NodeRegistered) -> Node:

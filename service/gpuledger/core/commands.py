@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from gpuledger.core import requests as rq
 from gpuledger.core.records import Caller, Claim
+from gpuledger.core.scheduling.quotas import Account
 
 
 class Command(Struct, frozen=True):
@@ -50,6 +51,31 @@ class NoteIncident(Command, frozen=True):
 
 class Expire(Command, frozen=True):
     pass
+
+
+class ServeQueue(Command, frozen=True):
+    """Make one move for the queue. Give it again for as long as `state.plan.has_news`."""
+
+    grace: float  # for a lease that is preempted
+    sweep: bool = False  # go on with the look at every line, and not only at the front
+
+
+class Abandon(Command, frozen=True):
+    claims: list[str]  # that were queued, and that nobody has asked after
+
+
+class CheckIdle(Command, frozen=True):
+    node: str
+
+
+class SetQuota(Command, frozen=True):
+    account: Account
+    request: rq.QuotaRequest | None
+
+
+class ChangeMembers(Command, frozen=True):
+    project: str
+    request: rq.MembersRequest | None  # None opens it to all
 
 
 class RegisterNode(Command, frozen=True):

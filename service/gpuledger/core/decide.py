@@ -1,11 +1,24 @@
-"""From a command to the facts that it causes, or to a Refusal. The state is only read."""
+"""From a command to the facts that it causes, or to a Refusal.
+
+The state is only read, but for the leader's own notes in it, which replay never needs.
+"""
 
 from collections.abc import Callable
 from datetime import datetime
 from typing import Any
 
 from gpuledger.core import commands as cmd
-from gpuledger.core.decisions import claims, nodes, reports, reserve, tokens, upkeep
+from gpuledger.core.decisions import (
+    claims,
+    idle,
+    nodes,
+    quotas,
+    reports,
+    reserve,
+    serving,
+    tokens,
+    upkeep,
+)
 from gpuledger.core.events import Fact
 from gpuledger.core.state import State
 
@@ -20,6 +33,11 @@ _DECISIONS: dict[type[cmd.Command], Callable[[State, Any, datetime], list[Fact]]
     cmd.SetCordon: upkeep.set_cordon,
     cmd.RemoveNode: upkeep.remove_node,
     cmd.Expire: claims.expire,
+    cmd.ServeQueue: serving.serve,
+    cmd.Abandon: claims.abandon,
+    cmd.CheckIdle: idle.check,
+    cmd.SetQuota: quotas.set_quota,
+    cmd.ChangeMembers: quotas.change_members,
     cmd.RegisterNode: nodes.register,
     cmd.Heartbeat: nodes.heartbeat,
     cmd.MarkSilent: nodes.mark_silent,

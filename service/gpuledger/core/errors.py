@@ -29,6 +29,10 @@ class NoRoom(Refusal):
     """The request does not fit now."""
 
 
+class OverQuota(Refusal):
+    """The request would pass a quota, with what is held now."""
+
+
 class Conflict(Refusal):
     """The request clashes with the present state."""
 

@@ -8,10 +8,20 @@ from typing import ClassVar
 
 from msgspec import Struct
 
-from gpuledger.core.fields import WHOLE, Enforcement, IncidentKind, Limited, ReleaseReason, Role
+from gpuledger.core.demand import Demand
+from gpuledger.core.fields import (
+    WHOLE,
+    CancelReason,
+    Enforcement,
+    IncidentKind,
+    Limited,
+    ReleaseReason,
+    Role,
+)
 from gpuledger.core.readings import Summary
 from gpuledger.core.records import Gpu
 from gpuledger.core.resources import Resource
+from gpuledger.core.scheduling.quotas import Quota, Scope
 
 FORMAT_VERSION = 1
 
@@ -153,6 +163,28 @@ class ClaimFact(Fact, frozen=True):
     claim: str
 
 
+class ClaimQueued(ClaimFact, frozen=True):
+    type = "claim.queued"
+    task: str
+    owner: str
+    demand: Demand
+    worker: str | None = None
+    key: str | None = None
+    fingerprint: str | None = None
+
+
+class ClaimPromoted(ClaimFact, frozen=True):
+    """It was overtaken too often, and now goes first among those of its priority."""
+
+    type = "claim.promoted"
+
+
+class ClaimCancelled(ClaimFact, frozen=True):
+    type = "claim.cancelled"
+    reason: CancelReason
+    note: str | None = None
+
+
 class ClaimReserved(ClaimFact, frozen=True):
     type = "claim.reserved"
     task: str
@@ -169,6 +201,14 @@ class ClaimReserved(ClaimFact, frozen=True):
     fingerprint: str | None = None
     resources: tuple[Resource, ...] = ()
     recovered: bool = False  # the log had lost it, and its agent reported it running
+    models: tuple[str, ...] = ()  # that it asked for
+    priority: int = 0
+    preemptible: bool = False
+    borrowed: bool = False
+    gang: str | None = None
+    gpu_memory_mib: int | None = None
+    went_before: tuple[str, ...] = ()
+    waited: bool = False  # a claim.queued came before it
 
 
 class ClaimAssigned(ClaimFact, frozen=True):
@@ -202,10 +242,17 @@ class ClaimIncident(ClaimFact, frozen=True):
     detail: str
 
 
+class ClaimIdle(ClaimFact, frozen=True):
+    type = "claim.idle"
+    warning: str
+
+
 class ClaimReleasing(ClaimFact, frozen=True):
     type = "claim.releasing"
     reason: ReleaseReason
     note: str | None = None
+    yields_to: str | None = None
+    expires_at: datetime | None = None  # the end of a lease's grace: no agent will empty it
 
 
 class ClaimReleased(ClaimFact, frozen=True):
@@ -230,6 +277,25 @@ class TokenRevoked(Fact, frozen=True):
     name: str
 
 
+class QuotaSet(Fact, frozen=True):
+    type = "quota.set"
+    scope: Scope
+    name: str
+    quota: Quota | None  # None lifts it
+
+
+class ProjectChanged(Fact, frozen=True):
+    type = "project.changed"
+    project: str
+    added: tuple[str, ...] = ()
+    removed: tuple[str, ...] = ()
+
+
+class ProjectOpened(Fact, frozen=True):
+    type = "project.opened"
+    project: str
+
+
 FACTS: tuple[type[Fact], ...] = (
     LeaderStarted,
     LogBroken,
@@ -247,14 +313,21 @@ FACTS: tuple[type[Fact], ...] = (
     GpuDuplicated,
     HoldPlaced,
     HoldLifted,
+    ClaimQueued,
+    ClaimPromoted,
+    ClaimCancelled,
     ClaimReserved,
     ClaimAssigned,
     ClaimExtended,
     ClaimRenumbered,
     ClaimCommandEnded,
     ClaimIncident,
+    ClaimIdle,
     ClaimReleasing,
     ClaimReleased,
     TokenIssued,
     TokenRevoked,
+    QuotaSet,
+    ProjectChanged,
+    ProjectOpened,
 )

@@ -10,6 +10,9 @@ WHOLE = 1000  # shares and resources are counted in thousandths, so that sums ar
 MAX_GPUS_PER_NODE = 256
 MAX_DURATION_SECONDS = 366 * 24 * 3600
 MAX_CLAIMS_PER_OWNER = 50_000
+MAX_WAITING_PER_OWNER = 20_000
+MAX_WAITING = 50_000
+MAX_GANG = 512
 MAX_POSITION = 2**63 - 1
 
 # Each pattern ends in (?!\n) because Python's $ also matches before a final newline.
@@ -37,17 +40,22 @@ Position = Annotated[int, Meta(ge=0, le=MAX_POSITION)]
 Number = Annotated[int, Meta(ge=0, lt=2**31)]
 Seconds = Annotated[float, Meta(gt=0, le=MAX_DURATION_SECONDS)]
 Share = Annotated[float, Meta(ge=0.001, le=1)]
+Priority = Annotated[int, Meta(ge=-(10**6), le=10**6)]
+Mebibytes = Annotated[int, Meta(ge=1, lt=2**31)]
 Moment = Annotated[datetime, Meta(tz=True)]
 ExitStatus = Annotated[int, Meta(ge=0, le=255)]
 
 Role = Literal["admin", "user", "auditor", "agent"]
 Enforcement = Literal["cgroup-v2", "cgroup-v1", "none"]
-ClaimState = Literal["reserved", "assigned", "releasing", "released"]
+ClaimState = Literal["queued", "reserved", "assigned", "releasing", "released"]
 GpuState = Literal["free", "reserved", "assigned", "releasing", "withheld"]
 Limited = Literal["cpus", "mem"]
-IncidentKind = Literal["stuck", "drift"]
+IncidentKind = Literal["stuck", "drift", "overrun"]
 AgentReason = Literal["exited", "not_started", "reboot", "lost"]
-ReleaseReason = Literal["requested", "expired", "forced", AgentReason]
+CancelReason = Literal["cancelled", "abandoned", "never_fits"]
+ReleaseReason = Literal[
+    "requested", "expired", "forced", "preempted", "idle", AgentReason, CancelReason
+]
 
 
 def thousandths(amount: float) -> int:

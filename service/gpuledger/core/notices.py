@@ -54,6 +54,13 @@ def notices_of(event: Event) -> list[Notice]:
             return [Notice(fact.type, f"{fact.name}, role {fact.role}", fact.node)]
         case ev.TokenRevoked():
             return [Notice(fact.type, fact.name)]
+        case ev.QuotaSet():
+            return [Notice(fact.type, f"{fact.scope} {fact.name}: {fact.quota or 'lifted'}")]
+        case ev.ProjectChanged():
+            changes = [*(f"+{name}" for name in fact.added), *(f"-{name}" for name in fact.removed)]
+            return [Notice(fact.type, f"project {fact.project}: {', '.join(changes) or 'closed'}")]
+        case ev.ProjectOpened():
+            return [Notice(fact.type, f"project {fact.project} is open to all")]
         case ev.LeaderStarted():
             return [Notice(fact.type, f"gpuledger {fact.version}")]
         case ev.LogBroken():
@@ -86,7 +93,14 @@ def claim_detail(fact: ev.Fact) -> str:
     match fact:
         case ev.ClaimReserved():
             recovered = ", recorded again from its agent's report" if fact.recovered else ""
-            return f"for {fact.owner}, task {fact.task}{recovered}"
+            borrowed = ", beyond a quota" if fact.borrowed else ""
+            return f"for {fact.owner}, task {fact.task}{recovered}{borrowed}"
+        case ev.ClaimQueued():
+            return f"{fact.demand}, at priority {fact.demand.priority}"
+        case ev.ClaimPromoted():
+            return "overtaken too often, so it goes first"
+        case ev.ClaimIdle():
+            return fact.warning
         case ev.ClaimAssigned():
             program = f", program {fact.program}" if fact.program else ""
             return f"enforcement {fact.enforcement}{program}"
@@ -98,7 +112,7 @@ def claim_detail(fact: ev.Fact) -> str:
             return f"{fact.program}, exit status {fact.exit_status}"
         case ev.ClaimIncident():
             return f"{fact.kind}: {fact.detail}"
-        case ev.ClaimReleasing():
+        case ev.ClaimReleasing() | ev.ClaimCancelled():
             return fact.reason + (f": {fact.note}" if fact.note else "")
         case ev.ClaimReleased():
             status = "" if fact.exit_status is None else f", exit status {fact.exit_status}"

@@ -27,6 +27,10 @@ def _objection(state: State, event: Event) -> str | None:
     match fact:
         case ev.ClaimReserved():
             return _double_booking(state, fact)
+        case ev.ClaimQueued():
+            return f"claim {fact.claim} is live already" if state.live(fact.claim) else None
+        case ev.ClaimPromoted() | ev.ClaimCancelled():
+            return None if fact.claim in state.queue.waiting else f"{fact.claim} is not queued"
         case ev.ClaimFact() if fact.claim not in state.claims:
             return f"claim {fact.claim} is not live"
         case ev.ClaimRenumbered():
@@ -51,6 +55,8 @@ def _objection(state: State, event: Event) -> str | None:
 def _double_booking(state: State, fact: ev.ClaimReserved) -> str | None:
     if fact.claim in state.claims:
         return f"claim {fact.claim} is reserved twice"
+    if fact.waited != (fact.claim in state.queue.waiting):
+        return f"claim {fact.claim} {'was not' if fact.waited else 'is still'} queued"
     if not 0 < fact.share_milli <= WHOLE:
         return f"claim {fact.claim} has a share of {fact.share_milli} thousandths"
     if len({gpu.uuid for gpu in fact.gpus}) != len(fact.gpus):

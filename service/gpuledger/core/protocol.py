@@ -23,6 +23,7 @@ _REFUSALS: dict[type[errors.Refusal], tuple[int, str]] = {
     errors.NotLive: (404, "not-found"),
     errors.Conflict: (409, "conflict"),
     errors.NoRoom: (409, "no-room"),
+    errors.OverQuota: (409, "over-quota"),
     errors.NodeTaken: (409, "node-taken"),
     errors.TooLarge: (413, "too-large"),
     errors.Invalid: (422, "invalid"),

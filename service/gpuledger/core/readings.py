@@ -8,6 +8,8 @@ from msgspec.structs import replace
 
 from gpuledger.core.fields import MAX_GPUS_PER_NODE, ClaimId, Uuid
 
+FRESH_SECONDS = 60  # an older reading says nothing about now
+
 Amount = Annotated[float, Meta(ge=0, le=1e18)]
 Percent = Annotated[float, Meta(ge=0, le=100)]
 
@@ -40,6 +42,13 @@ class ClaimReading(Struct, frozen=True):
     cpus_system_time_secs: Amount | None = None
     mem_rss_bytes: Annotated[int, Meta(ge=0)] | None = None
     so_far: Summary | None = None
+    idle_seconds: Amount | None = None  # for how long every look has found all its GPUs unused
+
+    @property
+    def idle_for(self) -> float | None:
+        """None if it is not known to be idle now."""
+        ages = (self.age_seconds, *(gpu.age_seconds for gpu in self.gpus))
+        return self.idle_seconds if max(ages) <= FRESH_SECONDS else None
 
 
 _Aged = TypeVar("_Aged", Reading, ClaimReading)
@@ -70,6 +79,10 @@ class Readings:
             gpus = tuple(self._aged(gpu, known[0]) for gpu in found.gpus)
             return replace(self._aged(found, known[0]), gpus=gpus)
         return None
+
+    def idle_seconds(self, node: str, claim: str) -> float | None:
+        reading = self.of_claim(node, claim)
+        return reading.idle_for if reading else None
 
     def _aged(self, reading: _Aged, since: float) -> _Aged:
         return replace(reading, age_seconds=round(reading.age_seconds + self._seconds() - since, 1))

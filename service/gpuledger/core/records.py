@@ -52,6 +52,8 @@ class Node(Struct, frozen=True):
 
 
 class Claim(Struct, frozen=True, gc=False, omit_defaults=True):
+    """Until it is granted it has no GPUs, `node` may be empty, and `reserved_at` is `queued_at`."""
+
     id: str
     task: str
     worker: str | None
@@ -79,10 +81,25 @@ class Claim(Struct, frozen=True, gc=False, omit_defaults=True):
     limits: tuple[Limited, ...] = ()  # those of its resources that the kernel holds it to
     stuck: str | None = None  # why its agent cannot empty it
     summary: Summary | None = None
+    is_granted: bool = True
+    queued_at: datetime | None = None
+    priority: int = 0
+    preemptible: bool = False
+    borrowed: bool = False  # it was granted beyond a quota
+    gang: str | None = None  # the id of its gang's first claim
+    gpu_memory_mib: int | None = None
+    went_before: tuple[str, ...] = ()  # waiters that it may not delay, having been let past them
+    yields_to: str | None = None  # the waiter that has preempted it
+    found_idle_at: datetime | None = None
+    warning: str | None = None  # the last that it was given
 
     @property
     def uuids(self) -> tuple[str, ...]:
         return tuple(gpu.uuid for gpu in self.gpus)
+
+    @property
+    def gpu_milli(self) -> int:
+        return len(self.gpus) * self.share_milli
 
 
 class Hold(Struct, frozen=True):

@@ -7,6 +7,7 @@ from msgspec import Meta, Struct
 from gpuledger.core import grammar
 from gpuledger.core.errors import Invalid
 from gpuledger.core.fields import (
+    MAX_GANG,
     MAX_GPUS_PER_NODE,
     WHOLE,
     AgentReason,
@@ -16,12 +17,14 @@ from gpuledger.core.fields import (
     Hash,
     IncidentKind,
     Limited,
+    Mebibytes,
     Moment,
     Name,
     NodeName,
     Note,
     Number,
     Position,
+    Priority,
     Role,
     Seconds,
     Share,
@@ -47,7 +50,8 @@ class ClaimRequest(Body, frozen=True):
     """Give `gpus`, `gpu_ids` (UUIDs, or indexes on `node`) or `share` (a part of one GPU).
 
     `resources` are those besides GPUs, such as `{"cpus": 4, "mem": 8192}`. Only a node with all
-    the `attributes` is chosen.
+    the `attributes` is chosen. `gpu_memory_mib` is a share by size. `nodes` asks for all this on
+    each of so many nodes, as one task. With `wait`, what does not fit now is queued.
     """
 
     gpus: Number | None = None
@@ -64,10 +68,17 @@ class ClaimRequest(Body, frozen=True):
     duration: Seconds | None = None
     transient: bool = False
     wait: bool = False
+    priority: Priority = 0
+    preemptible: bool = False
+    nodes: Annotated[int, Meta(ge=1, le=MAX_GANG)] = 1
+    gpu_memory_mib: Mebibytes | None = None
+    mixed_models: bool = False
 
     def __post_init__(self) -> None:
-        if self.gpus is None and self.gpu_ids is None and self.share is None:
-            raise ValueError("say how much: give `gpus`, `gpu_ids` or `share`")
+        if (self.gpus, self.gpu_ids, self.share, self.gpu_memory_mib) == (None,) * 4:
+            raise ValueError("say how much: give `gpus`, `gpu_ids`, `share` or `gpu_memory_mib`")
+        if self.gpu_memory_mib and (self.share or self.count != 1):
+            raise ValueError("`gpu_memory_mib` is a part of exactly one GPU, instead of `share`")
         if self.gpu_ids is not None and self.count != len(self.gpu_ids):
             raise ValueError(f"`gpus` is {self.gpus}, but `gpu_ids` names {len(self.gpu_ids)}")
         if self.share is not None:
@@ -78,8 +89,10 @@ class ClaimRequest(Body, frozen=True):
         for want in _resources(self.resources) if self.resources else ():
             if want.name == "gpus" or want.role != ANYONE:
                 raise ValueError("`resources` takes no gpus and no roles: give `gpus` or `project`")
-        if self.wait:
-            raise ValueError("`wait` must be false: this service has no queue")
+        if self.nodes > 1 and (self.node or self.gpu_ids or self.worker is not None):
+            raise ValueError("with `nodes`, leave out `node`, `gpu_ids` and `worker`")
+        if self.nodes > 1 and self.transient:
+            raise ValueError("a claim that ends with one command cannot have several `nodes`")
 
     @property
     def count(self) -> int:
@@ -133,7 +146,10 @@ class CordonRequest(Body, frozen=True):
 
 
 class IncidentReport(Body, frozen=True):
-    """`stuck`: a killed task will not end. `drift`: its rules were changed, and are restored."""
+    """`stuck`: a killed task will not end. `drift`: its rules were changed, and are restored.
+
+    `overrun`: it uses more of a GPU's memory than its share.
+    """
 
     kind: IncidentKind
     detail: Note
@@ -199,6 +215,11 @@ class RunningClaim(Body, frozen=True):
     resources: dict[str, str | int | float] = {}  # a grant can be longer than what asked for it
     limits: Annotated[tuple[Limited, ...], Meta(max_length=2)] = ()
     summary: Summary | None = None
+    priority: Priority = 0
+    preemptible: bool = False
+    borrowed: bool = False
+    gang: ClaimId | None = None
+    gpu_memory_mib: Mebibytes | None = None
 
     def __post_init__(self) -> None:
         _refuse_repeats("UUID", list(self.gpus))
@@ -248,6 +269,33 @@ class TokenRequest(Body, frozen=True):
     def __post_init__(self) -> None:
         if (self.role == "agent") != (self.node is not None):
             raise ValueError("`node` is needed for the role agent, and for no other")
+
+
+GpuLimit = Annotated[float, Meta(ge=0, le=10**9)]
+
+
+class QuotaRequest(Body, frozen=True):
+    """What is left out has no limit, but for that of the quota named `*`.
+
+    `gpus` are those held at once, and `models` the same for a model, as in `{"a100": 2}`.
+    `duration` is the longest hold, and `priority` the highest. A claim whose GPUs have been
+    unused for `idle` seconds is warned, and then taken back.
+    """
+
+    gpus: GpuLimit | None = None
+    models: Annotated[dict[Name, GpuLimit], Meta(max_length=32)] = {}
+    duration: Seconds | None = None
+    priority: Priority | None = None
+    idle: Seconds | None = None
+
+
+class MembersRequest(Body, frozen=True):
+    add: Annotated[tuple[Name, ...], Meta(max_length=1000)] = ()
+    remove: Annotated[tuple[Name, ...], Meta(max_length=1000)] = ()
+
+    def __post_init__(self) -> None:
+        if both := set(self.add).intersection(self.remove):
+            raise ValueError(f"{min(both)} is in both `add` and `remove`")
 
 
 def _refuse_repeats(what: str, values: list[str] | list[int]) -> None:

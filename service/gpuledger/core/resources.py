@@ -1,5 +1,6 @@
 """What a node has besides its cards, and the exact arithmetic of giving it out."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
 from msgspec import Struct
@@ -32,8 +33,10 @@ class Resource(Struct, frozen=True, omit_defaults=True):
     @property
     def size(self) -> int:
         """In thousandths, with each integer or word counted as one whole."""
+        if self.milli is not None:
+            return self.milli
         count = len(self.items or ()) + sum(high - low + 1 for low, high in self.ranges or ())
-        return self.milli or count * WHOLE
+        return count * WHOLE
 
     def plus(self, other: "Resource") -> "Resource":
         if self.milli is not None:
@@ -65,6 +68,34 @@ class Resource(Struct, frozen=True, omit_defaults=True):
                 first.append((low, min(high, low + count - 1)))
                 count -= high - low + 1
         return replace(self, ranges=tuple(first))
+
+
+class Booked:
+    """What a node's claims hold of it, added up so that a grant need not go through them all."""
+
+    def __init__(self) -> None:
+        self._amounts: dict[tuple[str, str], int] = {}
+        self._others: Counter[Resource] = Counter()
+
+    def count(self, resources: Iterable[Resource], sign: int) -> None:
+        for resource in resources:
+            if resource.milli is None:
+                self._others[resource] += sign
+                if not self._others[resource]:
+                    del self._others[resource]
+            else:
+                key = resource.name, resource.role
+                self._amounts[key] = self._amounts.get(key, 0) + sign * resource.milli
+
+    def taken(self) -> list[Resource]:
+        return [*(Resource(*key, milli) for key, milli in self._amounts.items()), *self._others]
+
+    def free_cpus_and_mem(self, has: Iterable[Resource]) -> tuple[int, int]:
+        free = {"cpus": 0, "mem": 0}
+        for pool in has:
+            if pool.name in free:
+                free[pool.name] += max(0, pool.size - self._amounts.get((pool.name, pool.role), 0))
+        return free["cpus"], free["mem"]
 
 
 def grant(

@@ -5,7 +5,11 @@ from datetime import datetime
 from msgspec import Struct
 
 from gpuledger.core.keys import Key
+from gpuledger.core.placement.mix import Mix, SavedMix
 from gpuledger.core.records import Break, Claim, Hold, Node, Token
+from gpuledger.core.scheduling.fair_share import FairShare, Meter
+from gpuledger.core.scheduling.queue import Queue, SavedQueue
+from gpuledger.core.scheduling.quotas import Account, Quota
 from gpuledger.core.state import State
 from gpuledger.core.vacancies import Vacancies
 
@@ -24,11 +28,16 @@ class Snapshot(Struct, frozen=True):
     keys: list[Key]
     vacancies: Vacancies
     gpu_cordons: dict[str, str]
+    queue: SavedQueue = SavedQueue()
+    mix: SavedMix = SavedMix()
+    meters: dict[str, Meter] = {}
+    quotas: tuple[tuple[Account, Quota], ...] = ()
+    members: dict[str, frozenset[str]] = {}
 
 
 def interval(state: State) -> int:
     """Events between snapshots. It grows with the state, so their cost per event stays flat."""
-    return max(MIN_INTERVAL, len(state.homes) + len(state.claims))
+    return max(MIN_INTERVAL, len(state.homes) + len(state.claims) + len(state.queue.waiting))
 
 
 def take(state: State) -> Snapshot:
@@ -44,11 +53,17 @@ def take(state: State) -> Snapshot:
         keys=list(state.keys.remembered(state.time)),
         vacancies=state.vacancies.copy(),
         gpu_cordons=dict(state.gpu_cordons),
+        queue=state.queue.saved(),
+        mix=state.mix.saved(),
+        meters=dict(state.queue.fair_share.meters),
+        quotas=tuple(state.quotas.given.items()),
+        members=dict(state.quotas.members),
     )
 
 
 def restore(snapshot: Snapshot) -> State:
-    state = State()
+    state = State(Queue(FairShare(snapshot.meters), snapshot.queue), Mix(snapshot.mix))
+    state.quotas.given, state.quotas.members = dict(snapshot.quotas), dict(snapshot.members)
     state.position, state.time = snapshot.position, snapshot.time
     state.breaks = list(snapshot.breaks)
     state.vacancies = snapshot.vacancies.copy()

@@ -1,14 +1,22 @@
 """The view that the log adds up to: nodes, live claims and tokens, with their indexes."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import TypeVar
 
+from gpuledger.core.demand import Demand, Model
 from gpuledger.core.fields import EPOCH, WHOLE
 from gpuledger.core.keys import Keys
+from gpuledger.core.placement.mix import Mix
+from gpuledger.core.placement.search import Search
+from gpuledger.core.placement.stock import Entry, Offer, Stock, entry, sizes_of
 from gpuledger.core.readings import Readings
 from gpuledger.core.records import Break, Claim, Gpu, Hold, Node, Token
-from gpuledger.core.stock import Model, Offer, Stock, sizes
+from gpuledger.core.resources import Booked
+from gpuledger.core.scheduling.fair_share import FairShare
+from gpuledger.core.scheduling.plan import Plan
+from gpuledger.core.scheduling.queue import Queue, Waiter
+from gpuledger.core.scheduling.quotas import Quotas
 from gpuledger.core.vacancies import Vacancies
 
 K = TypeVar("K")
@@ -18,7 +26,7 @@ V = TypeVar("V")
 class State:
     """Records are replaced, never edited, and only through the methods below."""
 
-    def __init__(self) -> None:
+    def __init__(self, queue: Queue | None = None, mix: Mix | None = None) -> None:
         self.position = 0
         self.time = EPOCH
         self.nodes: dict[str, Node] = {}
@@ -29,39 +37,57 @@ class State:
         self.breaks: list[Break] = []
         self.keys = Keys()
         self.vacancies = Vacancies()
+        self.quotas = Quotas()
+        self.queue = queue or Queue(FairShare())  # `claims` holds none of these
+        self.mix = mix or Mix()
 
         # Indexes. The inner dicts are sets that keep their order.
         self.holders: dict[str, dict[str, int]] = {}  # UUID -> claim -> thousandths
         self.homes: dict[str, dict[str, Gpu]] = {}  # UUID -> the nodes that report it
         self.on_node: dict[str, dict[str, None]] = {}
         self.in_task: dict[str, dict[str, str | None]] = {}  # task -> claim -> worker
-        self.claim_counts: Counter[str] = Counter()  # by owner
-        self.node_sizes: Counter[tuple[Model, int]] = Counter()
+        self.claim_counts: Counter[str] = Counter()  # by owner, with those that wait
+        self.waiter_counts: Counter[str] = Counter()
+        self.supply: Counter[Model] = Counter()
+        self.node_sizes: Counter[tuple[Model, int, int | None]] = Counter()  # cards, and memory
+        self.sizes: dict[str, dict[Model, tuple[int, int | None]]] = {}
+        self.mixed_nodes: dict[str, None] = {}  # those with several models
+        self.booked: dict[str, Booked] = {}  # by node
+        self.preemptible: dict[str, dict[str, None]] = {}  # by node
         self.tokens_by_hash: dict[str, Token] = {}
         self._sliced: dict[str, dict[str, None]] = {}  # UUID -> the claims on its MIG slices
         self._holds_on: dict[str, dict[str, Hold]] = {}
         self._stock = Stock()
         self._stale: dict[str, None] = {}
 
-        # The two things here that are not from the log, and that only the leader has: the nodes
-        # whose agent has yet to tell it what runs there, and what the agents last measured.
-        self.awaited: set[str] = set()
+        # These are not from the log, and only the leader has them.
+        self.awaited: set[str] = set()  # nodes whose agent has yet to tell it what runs there
         self.readings = Readings(lambda: 0.0)
+        self.search = Search(self.mix, self.supply)
+        self.plan = Plan(self.queue)
+        self.never_fits: dict[Demand, str | None] = {}  # verdicts, until the fleet changes
+        for waiter in self.queue.waiting.values():
+            self._join_task(waiter.claim)
+            self.waiter_counts[waiter.claim.owner] += 1
 
     def put_node(self, node: Node) -> None:
         self._unindex(node.name)
         self.nodes[node.name] = node
-        self.node_sizes.update(sizes(node.gpus))
+        sizes = self.sizes[node.name] = sizes_of(node.gpus)
+        self._count_sizes(node.name, 1)
+        if len(sizes) > 1:
+            self.mixed_nodes[node.name] = None
         for gpu in node.gpus:
             self.homes.setdefault(gpu.uuid, {})[node.name] = gpu
         self._touch(gpu.uuid for gpu in node.gpus)
-        self._stale[node.name] = None
+        self._changed([node.name])
 
     def remove_node(self, name: str) -> None:
         self._unindex(name)
         del self.nodes[name]
         self.awaited.discard(name)
         self._stale.pop(name, None)
+        self.plan.note_change([name])
         self._stock.update(name, None)
 
     def set_gpu_cordon(self, uuid: str, reason: str | None) -> None:
@@ -71,11 +97,26 @@ class State:
             self.gpu_cordons.pop(uuid, None)
         self._touch([uuid])
 
+    def add_waiter(self, waiter: Waiter) -> None:
+        self.queue.add(waiter)
+        self._join_task(waiter.claim)
+        self.waiter_counts[waiter.claim.owner] += 1
+        self.plan.newcomer, self.plan.sweep_is_due = waiter.claim.id, True
+
+    def remove_waiter(self, claim: str) -> Waiter:
+        waiter = self.queue.remove(claim)
+        self._leave_task(waiter.claim)
+        self.waiter_counts[waiter.claim.owner] -= 1
+        self.plan.note_departure(waiter)
+        return waiter
+
     def add_claim(self, claim: Claim) -> None:
         self.claims[claim.id] = claim
         self.on_node.setdefault(claim.node, {})[claim.id] = None
-        self.in_task.setdefault(claim.task, {})[claim.id] = claim.worker
-        self.claim_counts[claim.owner] += 1
+        self._join_task(claim)
+        self._count(claim, 1)
+        if claim.preemptible:
+            self.preemptible.setdefault(claim.node, {})[claim.id] = None
         for gpu in claim.gpus:
             self.holders.setdefault(gpu.uuid, {})[claim.id] = claim.share_milli
         for parent in _parents(claim):
@@ -85,13 +126,21 @@ class State:
     def remove_claim(self, claim: Claim) -> None:
         del self.claims[claim.id]
         _drop(self.on_node, claim.node, claim.id)
-        _drop(self.in_task, claim.task, claim.id)
-        self.claim_counts[claim.owner] -= 1
+        self._leave_task(claim)
+        self._count(claim, -1)
+        if claim.preemptible:
+            _drop(self.preemptible, claim.node, claim.id)
         for gpu in claim.gpus:
             _drop(self.holders, gpu.uuid, claim.id)
         for parent in _parents(claim):
             _drop(self._sliced, parent, claim.id)
         self._touch((*claim.uuids, *_parents(claim)))
+
+    def replace_claim(self, claim: Claim) -> None:
+        old, self.claims[claim.id] = self.claims[claim.id], claim
+        if old.gpus is not claim.gpus:  # renumbered, and perhaps under another model's name
+            self.quotas.count(old, -1)
+            self.quotas.count(claim, 1)
 
     def add_hold(self, hold: Hold) -> None:
         self.holds[hold.claim] = hold
@@ -116,16 +165,28 @@ class State:
     def await_reports(self) -> None:
         """Offer no agent's node until it reports: the log may be behind what it runs."""
         self.awaited = {node.name for node in self.nodes.values() if node.has_agent}
-        self._stale.update(dict.fromkeys(self.nodes))
+        self._changed(self.nodes)
 
     def await_report(self, node: str) -> None:
         if node in self.nodes:
             self.awaited.add(node)
-            self._stale[node] = None
+            self._changed([node])
 
     def reported(self, node: str) -> None:
         self.awaited.discard(node)
-        self._stale[node] = None
+        self._changed([node])
+
+    def live(self, claim: str) -> Claim | None:
+        """A claim that holds GPUs, or waits for them."""
+        waiter = self.queue.waiting.get(claim)
+        return waiter.claim if waiter else self.claims.get(claim)
+
+    def gang_of(self, claim: Claim) -> list[Claim]:
+        """All that were granted with it and still hold GPUs, itself included."""
+        if not claim.gang:
+            return [claim]
+        members = filter(None, map(self.claims.get, self.in_task[claim.task]))
+        return [member for member in members if member.gang == claim.gang]
 
     def claims_on(self, node: str) -> list[Claim]:
         return [self.claims[claim] for claim in self.on_node.get(node, ())]
@@ -192,30 +253,62 @@ class State:
     def stock(self) -> Stock:
         """What is on offer. Brought up to date on demand, so that replay does not pay for it."""
         for name in self._stale:
-            self._stock.update(name, self._offers(self.nodes[name]))
+            self._stock.update(name, self._entry(self.nodes[name]))
         self._stale.clear()
         return self._stock
 
-    def _offers(self, node: Node) -> list[Offer] | None:
+    def _entry(self, node: Node) -> Entry | None:
         if self.why_closed(node):
             return None
-        return [
+        offers: list[Offer] = [
             (gpu, free)
             for gpu in node.gpus
             if (free := self.free_milli(gpu.uuid)) > 0 and not self.why_withheld(node, gpu)
         ]
+        cpus, mem = self.booked.get(node.name, _UNBOOKED).free_cpus_and_mem(node.resources)
+        return entry(self.sizes[node.name], offers, cpus, mem)
+
+    def _join_task(self, claim: Claim) -> None:
+        self.in_task.setdefault(claim.task, {})[claim.id] = claim.worker
+        self.claim_counts[claim.owner] += 1
+
+    def _leave_task(self, claim: Claim) -> None:
+        _drop(self.in_task, claim.task, claim.id)
+        self.claim_counts[claim.owner] -= 1
+
+    def _count(self, claim: Claim, sign: int) -> None:
+        self.quotas.count(claim, sign)
+        if claim.resources:
+            self.booked.setdefault(claim.node, Booked()).count(claim.resources, sign)
+        if claim.node in self.nodes:
+            self._changed([claim.node])
+
+    def _count_sizes(self, node: str, sign: int) -> None:
+        self.never_fits.clear()
+        for model, (cards, memory_mib) in self.sizes[node].items():
+            self.supply[model] += sign * cards
+            self.node_sizes[model, cards, memory_mib] += sign
 
     def _unindex(self, name: str) -> None:
         if old := self.nodes.get(name):
-            self.node_sizes -= Counter(sizes(old.gpus))
+            self._count_sizes(name, -1)
+            del self.sizes[name]
+            self.mixed_nodes.pop(name, None)
             self._touch(gpu.uuid for gpu in old.gpus)
             for gpu in old.gpus:
                 _drop(self.homes, gpu.uuid, name)
 
     def _touch(self, uuids: Iterable[str]) -> None:
         for uuid in uuids:
-            for node in self.homes.get(uuid, ()):
-                self._stale[node] = None
+            self._changed(self.homes.get(uuid, ()))
+
+    def _changed(self, nodes: Collection[str]) -> None:
+        for node in nodes:
+            self._stale[node] = None
+        self.plan.note_change(nodes)
+
+
+_UNBOOKED = Booked()
 
 
 def _parents(claim: Claim) -> set[str]:

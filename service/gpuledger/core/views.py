@@ -24,7 +24,8 @@ class ClaimView(Struct, frozen=True, gc=False):
     """`enforcement` is null until the claim is assigned. `position` is that of its last change.
 
     `limits` names the resources that the kernel holds it to. `usage` is its newest reading, and
-    `summary` sums up its life once it is released.
+    `summary` sums up its life once it is released. A claim that waits has a `place` in the queue,
+    and no `node` unless it named one. `gang` is the id of the first of the claims granted with it.
     """
 
     id: str
@@ -33,13 +34,13 @@ class ClaimView(Struct, frozen=True, gc=False):
     owner: str
     project: str | None
     state: ClaimState
-    node: str
+    node: str | None
     gpus: tuple[Gpu, ...]
     share: float
     enforcement: Enforcement | None
     supervisor: str | None
     transient: bool
-    reserved_at: datetime
+    reserved_at: datetime | None
     assigned_at: datetime | None
     enforced_at: datetime | None
     expires_at: datetime | None
@@ -54,6 +55,14 @@ class ClaimView(Struct, frozen=True, gc=False):
     stuck: str | None = None
     usage: ClaimReading | None = None
     summary: Summary | None = None
+    queued_at: datetime | None = None
+    place: int | None = None
+    priority: int = 0
+    preemptible: bool = False
+    borrowed: bool = False
+    gang: str | None = None
+    gpu_memory_mib: int | None = None
+    warning: str | None = None
 
 
 class TaskView(Struct, frozen=True):
@@ -155,6 +164,7 @@ class Fleet(Struct, frozen=True):
     claims: list[ClaimView]
     breaks: list[Break]
     unconfirmed: list[Gap] = []
+    waiting: int = 0  # claims in the queue, for any node
 
 
 class Pulse(Struct, frozen=True):
@@ -168,7 +178,8 @@ class Pulse(Struct, frozen=True):
 
 
 def claim_view(claim: records.Claim, state: State | None = None) -> ClaimView:
-    """With the `state`, a live claim is shown with its readings."""
+    """With the `state`, a live claim is shown with its readings, or with its place."""
+    waiter = state.queue.waiting.get(claim.id) if state and claim.state == "queued" else None
     live = state if claim.state != "released" else None
     return ClaimView(
         id=claim.id,
@@ -177,13 +188,13 @@ def claim_view(claim: records.Claim, state: State | None = None) -> ClaimView:
         owner=claim.owner,
         project=claim.project,
         state=claim.state,
-        node=claim.node,
+        node=claim.node or None,
         gpus=claim.gpus,
         share=claim.share_milli / WHOLE,
         enforcement=claim.enforcement,
         supervisor=claim.supervisor,
         transient=claim.transient,
-        reserved_at=claim.reserved_at,
+        reserved_at=claim.reserved_at if claim.is_granted else None,
         assigned_at=claim.assigned_at,
         enforced_at=claim.enforced_at,
         expires_at=claim.expires_at,
@@ -198,6 +209,14 @@ def claim_view(claim: records.Claim, state: State | None = None) -> ClaimView:
         stuck=claim.stuck,
         usage=live.readings.of_claim(claim.node, claim.id) if live else None,
         summary=claim.summary,
+        queued_at=claim.queued_at,
+        place=state.queue.place(waiter, state.time) if state and waiter else None,
+        priority=claim.priority,
+        preemptible=claim.preemptible,
+        borrowed=claim.borrowed,
+        gang=claim.gang,
+        gpu_memory_mib=claim.gpu_memory_mib,
+        warning=claim.warning,
     )
 
 
@@ -288,6 +307,7 @@ def fleet(state: State, head_hash: bytes, at: datetime, node: str | None) -> Fle
         nodes=[node_view(state, state.nodes[name]) for name in names],
         claims=_claims(state, node),
         breaks=list(state.breaks),
+        waiting=len(state.queue.waiting),
     )
 
 

@@ -36,6 +36,8 @@ class Changes:
         fact = event.data
         if claim:
             self._wake(of_claim(claim.id))
+            if not claim.is_granted:
+                return
             node = claim.node
         elif isinstance(fact, ev.HoldPlaced | ev.HoldLifted):
             node = fact.node

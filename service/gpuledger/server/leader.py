@@ -12,6 +12,7 @@ from gpuledger.core.readings import Readings
 from gpuledger.core.records import SYSTEM
 from gpuledger.core.requests import Checkpoint
 from gpuledger.server.derived import Derived
+from gpuledger.server.queue_keeper import QueueKeeper
 from gpuledger.server.seats import Seats
 from gpuledger.server.timers import Timers
 from gpuledger.server.writer import Clock, Writer, wall_clock
@@ -34,10 +35,20 @@ class Term:
     timers: Timers
     derived: Derived
     seats: Seats
+    keeper: QueueKeeper
 
 
 class Leader:
-    def __init__(self, database: Database, node_timeout: float, clock: Clock = wall_clock) -> None:
+    def __init__(
+        self,
+        database: Database,
+        node_timeout: float,
+        clock: Clock = wall_clock,
+        placement: str = "least-waste",
+        grace: float = 30,
+    ) -> None:
+        self._placement = placement
+        self._grace = grace
         self.has_led = asyncio.Event()
         self._database = database
         self._node_timeout = node_timeout
@@ -72,7 +83,8 @@ class Leader:
             await asyncio.sleep(RETRY_SECONDS)
 
     async def _prepare(self, appender: Appender) -> Term:
-        writer = Writer(appender, await replay(self._database, save=True), self._clock)
+        writer = Writer(appender, await replay(self._database, save=True), self._clock, self._grace)
+        writer.state.search.policy = self._placement
         timers = Timers(writer, self._node_timeout)
         writer.state.await_reports()
         writer.state.readings = Readings(monotonic)
@@ -88,6 +100,7 @@ class Leader:
             timers,
             Derived(self._database, writer),
             Seats(self._node_timeout),
+            QueueKeeper(writer),
         )
 
     async def _serve(self, term: Term) -> None:
@@ -96,7 +109,9 @@ class Leader:
         try:
             # Once leader.started is committed, no earlier leader's append can succeed.
             await writer.settled()
-            jobs += [asyncio.create_task(job.run()) for job in (term.timers, term.derived)]
+            jobs += [
+                asyncio.create_task(job.run()) for job in (term.timers, term.derived, term.keeper)
+            ]
             self._term, self._why_not = term, "the service is stopping"
             self.has_led.set()
             details = {"database": self._database.name, "position": writer.head.position}

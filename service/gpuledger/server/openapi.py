@@ -60,7 +60,10 @@ def document(routes: Sequence[Route]) -> Schema:
                 for name, place, required, type_ in _parameters(route)
             ],
             "responses": {
-                str(route.status): {"description": summary, "content": content},
+                **{
+                    str(each): {"description": summary, "content": content}
+                    for each in route.statuses
+                },
                 "default": problem,
             },
         }

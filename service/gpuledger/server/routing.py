@@ -39,13 +39,14 @@ class Query(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 class Call:
     """One request, with the term that serves it and who is calling."""
 
-    __slots__ = ("_authenticate", "caller", "request", "stream", "term")
+    __slots__ = ("_authenticate", "caller", "request", "status", "stream", "term")
 
     def __init__(self, request: web.Request, term: Term, authenticate: Authenticator) -> None:
         self.request = request
         self.term = term
         self.caller: Caller = authenticate(request.headers, term.writer)
         self.stream: web.StreamResponse | None = None
+        self.status: int | None = None  # if not the route's usual one
         self._authenticate = authenticate
 
     @property
@@ -83,7 +84,7 @@ class Route:
     method: str
     path: str
     handler: Callable[..., Awaitable[Any]]
-    status: int
+    statuses: tuple[int, ...]  # the usual one first
     headers: Mapping[str, Any]
     streams: str | None  # the media type that it can stream
     arguments: dict[str, Any] = field(init=False)
@@ -101,12 +102,12 @@ class Routes(list[Route]):
         method: str,
         path: str,
         *,
-        status: int = 200,
+        statuses: tuple[int, ...] = (200,),
         headers: Mapping[str, Any] | None = None,
         streams: str | None = None,
     ) -> Callable[[Handler], Handler]:
         def register(handler: Handler) -> Handler:
-            self.append(Route(method, path, handler, status, headers or {}, streams))
+            self.append(Route(method, path, handler, statuses, headers or {}, streams))
             return handler
 
         return register
@@ -133,7 +134,9 @@ def endpoint(
             return _failure(request, call, error)
         if call.stream is not None:
             return call.stream
-        return web.Response(body=_encode(reply), status=route.status, headers=_JSON)
+        return web.Response(
+            body=_encode(reply), status=call.status or route.statuses[0], headers=_JSON
+        )
 
     return handle
 

@@ -14,14 +14,15 @@ from datetime import UTC, datetime
 from gpuledger.core import chain, promises
 from gpuledger.core.apply import apply
 from gpuledger.core.chain import Entry
-from gpuledger.core.commands import Command
+from gpuledger.core.commands import Command, ServeQueue
 from gpuledger.core.decide import decide
 from gpuledger.core.fold import Fold
-from gpuledger.core.records import Claim
+from gpuledger.core.records import SYSTEM, Claim
 from gpuledger.server.changes import Changes
 from gpuledger.store.database import Appender, Unavailable
 
 MAX_PENDING = 20_000
+MOVES_AT_ONCE = 32
 IDLE_CHECK_SECONDS = 0.5
 
 Clock = Callable[[], datetime]
@@ -32,7 +33,9 @@ def wall_clock() -> datetime:
 
 
 class Writer:
-    def __init__(self, appender: Appender, fold: Fold, clock: Clock = wall_clock) -> None:
+    def __init__(
+        self, appender: Appender, fold: Fold, clock: Clock = wall_clock, grace: float = 30
+    ) -> None:
         self.state = fold.state
         self.head = self.committed = fold.head
         self.changes = Changes(fold.head.position)
@@ -42,12 +45,43 @@ class Writer:
         self._waiters: list[tuple[int, asyncio.Future[None]]] = []
         self._has_work = asyncio.Event()
         self._failure: str | None = None
+        self._grace = grace
+        self._resuming: asyncio.Handle | None = None
 
     def now(self) -> datetime:
         return max(self._clock(), self.state.time)
 
     def submit(self, command: Command) -> Claim | None:
-        """Decide and apply, or raise a Refusal. Returns the last claim that was changed."""
+        """Decide and apply, or raise a Refusal. Returns the last claim that it changed.
+
+        The queue is offered whatever has come free before anyone else can ask for it.
+        """
+        self.serve_queue()
+        claim = self._carry_out(command)
+        self.serve_queue()
+        return claim
+
+    def serve_queue(self) -> None:
+        """Moves beyond the first few are put off, so that requests get in between them."""
+        moves = 0
+        while self.state.plan.has_news and not self._failure and len(self._pending) < MAX_PENDING:
+            if moves == MOVES_AT_ONCE:
+                self._resuming = self._resuming or asyncio.get_running_loop().call_soon(
+                    self._resume
+                )
+                return
+            self._carry_out(ServeQueue(SYSTEM, self._grace))
+            moves += 1
+
+    def sweep_queue(self) -> bool:
+        """One slice of the look at every line. True if it made a move."""
+        return self.submit(ServeQueue(SYSTEM, self._grace, sweep=True)) is not None
+
+    def _resume(self) -> None:
+        self._resuming = None
+        self.serve_queue()
+
+    def _carry_out(self, command: Command) -> Claim | None:
         if self._failure:
             raise Unavailable(self._failure)
         if len(self._pending) >= MAX_PENDING:

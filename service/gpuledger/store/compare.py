@@ -82,7 +82,7 @@ class _History:
             story = self._live[fact.claim] = stories.continued(self._live.get(fact.claim), event)
             if isinstance(fact, ev.ClaimReserved):
                 holdings += stories.holding_rows(story)
-            elif isinstance(fact, ev.ClaimReleased):
+            elif isinstance(fact, ev.ClaimReleased | ev.ClaimCancelled):
                 finished.append(stories.claim_row(self._live.pop(fact.claim)))
         expected = (finished, holdings, notices, projection.late_rows(batch))
         return [
@@ -104,7 +104,7 @@ class _History:
         return found
 
     async def _compare(
-        self, table: Table, rows: Rows, excused: Callable[[int], Any] | None = None
+        self, table: Table, rows: Rows, excused: Callable[[tuple[Any, ...]], Any] | None = None
     ) -> list[str]:
         found = []
         for start in range(0, len(rows), log.PAGE):
@@ -114,15 +114,15 @@ class _History:
             present = {row[0] for row in stored}
             for row in wanted:
                 self._expected[table.name] += row[0] in present
-                if row not in stored and not (excused and await excused(row[0])):
+                if row not in stored and not (excused and await excused(row)):
                     fault = "differs from the log" if row[0] in present else "is missing"
                     found.append(f"{table.name}: a row for position {row[0]} {fault}")
         return found
 
-    async def _moved_on(self, position: int) -> bool:
+    async def _moved_on(self, row: tuple[Any, ...]) -> bool:
         """Whether a running service has changed this live claim since we began."""
         cursor = await _cursor(self._database)
         if cursor is None or cursor.position == self.upto:
             return False
-        story = (await stories.at(self._database, [position])).get(position)
+        story = (await stories.of_claims(self._database, [row[1]])).get(row[1])
         return story is not None and story.positions[-1] > self.upto

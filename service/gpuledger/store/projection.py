@@ -85,16 +85,18 @@ async def _trusted_cursor(connection: AsyncConnection) -> int:
 async def _take(database: Database, connection: AsyncConnection, batch: list[Event]) -> None:
     about_claims = [(e.data.claim, e) for e in batch if isinstance(e.data, ev.ClaimFact)]
     first_events = dict(reversed(about_claims))
-    older = [id_ for id_, e in first_events.items() if not isinstance(e.data, ev.ClaimReserved)]
+    older = [id_ for id_, e in first_events.items() if not stories.begins(e.data)]
     live = await _take_out(connection, older)
     changed = list(live.values())
     fresh: list[Story] = []
+    holdings = []
     for claim_id, event in about_claims:
         story = live[claim_id] = stories.continued(live.get(claim_id), event)
         if len(story.positions) == 1:
             fresh.append(story)
+        if isinstance(event.data, ev.ClaimReserved):
+            holdings += stories.holding_rows(story)
 
-    holdings = [row for story in fresh for row in stories.holding_rows(story)]
     others = [e for e in batch if not isinstance(e.data, ev.ClaimFact)]
     await database.insert(connection, claims, [stories.claim_row(s) for s in changed + fresh])
     await database.insert(connection, schema.holdings, holdings)

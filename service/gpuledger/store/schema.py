@@ -58,7 +58,7 @@ history_cursor = Table(
 claims = Table(
     "claims",
     metadata,
-    _position(),  # of claim.reserved
+    _position(),  # of claim.reserved, or else of claim.queued
     Column("id", Text, nullable=False),
     Column("task", Text, nullable=False),
     Column("owner", Text, nullable=False),

@@ -10,6 +10,7 @@ from sqlalchemy import CTE, select, union_all
 
 from gpuledger.store.schema import claims
 
+NEVER_GRANTED = -2  # it waits, or was cancelled while it did
 OPEN = -1
 LONGEST = 16  # 136 years
 

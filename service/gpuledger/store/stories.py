@@ -24,20 +24,34 @@ class Story(msgspec.Struct, omit_defaults=True):
     assigned_position: int | None = None
     ended_by: str | None = None  # who set the release going
     release_written_at: datetime | None = None
+    granted_position: int | None = None  # if it waited first
+
+    @property
+    def position(self) -> int:
+        """What it is filed under. A report as of an earlier one must not count it."""
+        return self.granted_position or self.positions[0]
 
 
 _encode = msgspec.json.Encoder().encode
 parse = msgspec.json.Decoder(Story).decode
 
 
+def begins(fact: ev.Fact) -> bool:
+    return (
+        not fact.waited if isinstance(fact, ev.ClaimReserved) else isinstance(fact, ev.ClaimQueued)
+    )
+
+
 def continued(story: Story | None, event: Event) -> Story:
-    if story is None or isinstance(event.data, ev.ClaimReserved):
+    if story is None or begins(event.data):
         return Story(advance(None, event), [event.position], event.actor)
     claim = story.claim = advance(story.claim, event)
     story.positions.append(event.position)
-    if claim.state == "assigned":
+    if isinstance(event.data, ev.ClaimReserved):
+        story.granted_position = event.position
+    elif claim.state == "assigned":
         story.assigned_position = story.assigned_position or event.position
-    elif claim.state != "reserved":
+    elif claim.state in ("releasing", "released"):
         story.ended_by = story.ended_by or event.actor
         if claim.state == "released":
             story.release_written_at = event.time
@@ -47,8 +61,10 @@ def continued(story: Story | None, event: Event) -> Story:
 def claim_row(story: Story) -> tuple[Any, ...]:
     claim, written = story.claim, story.release_written_at
     reserved_us = to_us(claim.reserved_at)
+    # Up to when the release was written: as of an earlier position, it was still open.
+    span = spans.span_of(to_us(written) - reserved_us) if written else spans.OPEN
     return (
-        story.positions[0],
+        story.position,
         claim.id,
         claim.task,
         claim.owner,
@@ -61,8 +77,7 @@ def claim_row(story: Story) -> tuple[Any, ...]:
         story.assigned_position,
         claim.position if written else None,
         _busy_milli(claim),
-        # Up to when the release was written: as of an earlier position, it was still open.
-        spans.span_of(to_us(written) - reserved_us) if written else spans.OPEN,
+        span if claim.is_granted else spans.NEVER_GRANTED,
         _encode(story).decode(),
     )
 
@@ -77,7 +92,7 @@ def _busy_milli(claim: Claim) -> int | None:
 def holding_rows(story: Story) -> list[tuple[Any, ...]]:
     reserved_us = to_us(story.claim.reserved_at)
     return [
-        (story.positions[0], slot, gpu.uuid, gpu.model, gpu.simulated, reserved_us)
+        (story.position, slot, gpu.uuid, gpu.model, gpu.simulated, reserved_us)
         for slot, gpu in enumerate(story.claim.gpus)
     ]
 

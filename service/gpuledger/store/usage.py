@@ -55,7 +55,9 @@ def parse_keys(text: str) -> list[str]:
 
 
 async def first_reservation(database: Database, as_of: int) -> datetime | None:
-    query = select(claims.c.reserved_us).where(claims.c.position + 0 <= as_of)
+    query = select(claims.c.reserved_us).where(
+        claims.c.position + 0 <= as_of, claims.c.span != spans.NEVER_GRANTED
+    )
     rows = await database.fetch(query.order_by(claims.c.reserved_us).limit(1))
     return from_us(rows[0][0]) if rows else None
 

@@ -28,7 +28,7 @@ async def who(database: Database, name: str, at: datetime, position: int) -> Who
         for story in (await stories.at(database, (mark.position for mark in found))).values()
         if story.claim.released_at is None or story.claim.released_at > at
     ]
-    holders.sort(key=lambda holder: holder.reserved_at)
+    holders.sort(key=lambda holder: holder.reserved_at or at)
 
     node, index = None, None
     for stay in await cards.stays(database, gpu):

@@ -116,8 +116,8 @@ def test_a_claim_looks_only_at_the_nodes_that_changed(ledger, monkeypatch):
     for number in range(300):
         ledger.node(f"n{number}")
     ledger.state.stock()
-    looked_at, offers = [], ledger.state._offers
-    monkeypatch.setattr(ledger.state, "_offers", lambda n: looked_at.append(n) or offers(n))
+    looked_at, offers = [], ledger.state._entry
+    monkeypatch.setattr(ledger.state, "_entry", lambda n: looked_at.append(n) or offers(n))
     for _ in range(10):
         ledger.reserve(gpus=3)
     assert len(looked_at) <= 10

@@ -27,5 +27,7 @@ def require_node(caller: Caller, node: str) -> None:
 def require_control(caller: Caller, claim: Claim) -> None:
     """The owner, an admin or the node's agent."""
     require_writer(caller, claim.node)
+    if caller.role == "agent" and not claim.node:
+        raise Forbidden(f"claim {claim.id} was never on node {caller.node}")
     if caller.role == "user" and caller.name != claim.owner:
         raise Forbidden(f"claim {claim.id} belongs to {claim.owner}, not to {caller.name}")

@@ -12,6 +12,7 @@ from gpuledger.core.readings import Summary
 from gpuledger.core.records import Caller, Claim, Hold
 from gpuledger.core.requests import AssignRequest, ReleaseRequest
 from gpuledger.core.state import State
+from gpuledger.core.times import show_duration
 
 LEASE_LIFE = timedelta(hours=1)
 EXPIRIES_PER_DECISION = 1000  # the rest wait for the next tick, so that the writer never stalls
@@ -25,6 +26,7 @@ def assign(state: State, command: cmd.Assign, now: datetime) -> list[Fact]:
             return []
         # Binding a lease brings it under enforcement, and leaves its end where it was.
         expires_at = claim.expires_at if claim.state == "assigned" else claim.deadline
+        expires_at = _within_quota(state, claim, expires_at)
         supervisor = request.supervisor or caller.name
         return [
             ev.ClaimAssigned(
@@ -40,7 +42,8 @@ def assign(state: State, command: cmd.Assign, now: datetime) -> list[Fact]:
         raise Forbidden("only the node's agent may say how a claim is enforced")
     if claim.state == "assigned":
         return []
-    return [ev.ClaimAssigned(claim.id, "none", claim.deadline or now + LEASE_LIFE)]
+    expires_at = _within_quota(state, claim, claim.deadline or now + LEASE_LIFE)
+    return [ev.ClaimAssigned(claim.id, "none", expires_at)]
 
 
 def extend(state: State, command: cmd.Extend, now: datetime) -> list[Fact]:
@@ -48,6 +51,14 @@ def extend(state: State, command: cmd.Extend, now: datetime) -> list[Fact]:
     until = now + timedelta(seconds=command.request.duration)
     if claim.expires_at is None or until <= claim.expires_at:
         return []
+    if (limit := _within_quota(state, claim, until)) != until and limit:
+        longest = show_duration((limit - claim.reserved_at).total_seconds())
+        raise Forbidden(f"a quota allows claim {claim.id} a hold of {longest} in all")
+    for waiter in filter(None, map(state.queue.waiting.get, claim.went_before)):
+        raise Conflict(
+            f"claim {claim.id} was let past claim {waiter.claim.id} because it would end in time, "
+            "and that one is still waiting"
+        )
     return [ev.ClaimExtended(claim.id, max(until, claim.deadline or until))]
 
 
@@ -59,12 +70,18 @@ def release(state: State, command: cmd.Release, now: datetime) -> list[Fact]:
         require_node(caller, hold.node)
         return [lifted(hold, "the agent reports that its processes are gone")]
     claim = _live(state, caller, command.claim)
+    if claim.state == "queued":
+        return [ev.ClaimCancelled(claim.id, "cancelled", request.reason)]
     if caller.role == "agent":
         return [emptied(state, claim, request, now)]
     if request.cause or request.exit_status is not None or request.occurred_at or request.summary:
         raise Forbidden("only the node's agent may say how and when a task ended")
     if not request.force:
-        return _end(state, claim, "requested", request.reason)
+        # Its owner may mean to cancel a gang, not having heard that it was granted.
+        ending = (claim.queued_at and claim.gang == claim.id and _unused_gang(state, claim)) or [
+            claim
+        ]
+        return [fact for each in ending for fact in end(state, each, "requested", request.reason)]
 
     facts: list[Fact] = []
     if claim.supervisor:
@@ -76,6 +93,18 @@ def release(state: State, command: cmd.Release, now: datetime) -> list[Fact]:
     return [*facts, released(state, claim, "forced", request.reason)]
 
 
+def abandon(state: State, command: cmd.Abandon, now: datetime) -> list[Fact]:
+    facts: list[Fact] = []
+    for claim in filter(None, map(state.live, command.claims)):
+        if claim.state == "queued":
+            facts.append(ev.ClaimCancelled(claim.id, "abandoned"))
+        else:
+            facts += [
+                released(state, each, "abandoned", None) for each in _unused_gang(state, claim)
+            ]
+    return facts
+
+
 def lift_hold(state: State, command: cmd.LiftHold, now: datetime) -> list[Fact]:
     require_admin(command.caller, "lift a hold")
     if hold := state.holds.get(command.claim):
@@ -85,15 +114,15 @@ def lift_hold(state: State, command: cmd.LiftHold, now: datetime) -> list[Fact]:
 
 
 def end_command(state: State, command: cmd.EndCommand, now: datetime) -> list[Fact]:
-    claim = _live(state, command.caller, command.claim)
+    claim = _granted(state, command.caller, command.claim)
     require_node(command.caller, claim.node)
     return [ev.ClaimCommandEnded(claim.id, command.request.program, command.request.exit_status)]
 
 
 def note_incident(state: State, command: cmd.NoteIncident, now: datetime) -> list[Fact]:
-    claim, incident = _live(state, command.caller, command.claim), command.request
+    claim, incident = _granted(state, command.caller, command.claim), command.request
     require_node(command.caller, claim.node)
-    if not claim.supervisor:
+    if not claim.supervisor and incident.kind != "overrun":
         raise Conflict(f"claim {claim.id} is in no agent's hands")
     if incident.kind == "stuck" and claim.stuck == incident.detail:
         return []
@@ -106,11 +135,11 @@ def expire(state: State, command: cmd.Expire, now: datetime) -> list[Fact]:
         for claim in state.claims.values()
         if claim.expires_at
         and claim.expires_at <= now
-        and claim.state != "releasing"
+        and (claim.state != "releasing" or not claim.supervisor)
         # Until its agent reports, a claim's end may be a stale one from a restored backup.
         and claim.node not in state.awaited
     ]
-    return [fact for claim in due[:EXPIRIES_PER_DECISION] for fact in _end(state, claim, "expired")]
+    return [fact for claim in due[:EXPIRIES_PER_DECISION] for fact in end(state, claim, "expired")]
 
 
 def emptied(state: State, claim: Claim, request: ReleaseRequest, now: datetime) -> ev.ClaimReleased:
@@ -141,11 +170,25 @@ def clamp(time: datetime, earliest: datetime, latest: datetime) -> datetime:
     return min(max(time, earliest), latest).astimezone(UTC)
 
 
-def _end(state: State, claim: Claim, reason: ReleaseReason, note: str | None = None) -> list[Fact]:
-    if not claim.supervisor:
-        return [released(state, claim, reason, note)]
+def end(state: State, claim: Claim, reason: ReleaseReason, note: str | None = None) -> list[Fact]:
+    if not claim.supervisor:  # a lease that was preempted keeps that as its reason
+        return [released(state, claim, claim.release_reason or reason, claim.note or note)]
     # Device rules only govern new opens, so the GPUs stay taken until the agent has emptied it.
     return [] if claim.state == "releasing" else [ev.ClaimReleasing(claim.id, reason, note)]
+
+
+def _unused_gang(state: State, claim: Claim) -> list[Claim]:
+    """This claim and those granted with it, if nothing has been assigned in any."""
+    gang = state.gang_of(claim)
+    return gang if all(member.state == "reserved" for member in gang) else []
+
+
+def _within_quota(state: State, claim: Claim, until: datetime | None) -> datetime | None:
+    longest = state.quotas.shortest("duration", claim.owner, claim.project)
+    if longest is None:
+        return until
+    limit = claim.reserved_at + timedelta(seconds=longest)
+    return min(limit, until or limit)
 
 
 def _so_far(state: State, claim: Claim) -> Summary | None:
@@ -154,15 +197,22 @@ def _so_far(state: State, claim: Claim) -> Summary | None:
 
 
 def _live(state: State, caller: Caller, claim_id: str) -> Claim:
-    claim = state.claims.get(claim_id)
+    claim = state.live(claim_id)
     if claim is None:
         raise NotLive(f"there is no claim {claim_id}")
     require_control(caller, claim)
     return claim
 
 
-def _active(state: State, caller: Caller, claim_id: str) -> Claim:
+def _granted(state: State, caller: Caller, claim_id: str) -> Claim:
     claim = _live(state, caller, claim_id)
+    if claim.state == "queued":
+        raise Conflict(f"claim {claim.id} is still queued")
+    return claim
+
+
+def _active(state: State, caller: Caller, claim_id: str) -> Claim:
+    claim = _granted(state, caller, claim_id)
     if claim.state == "releasing":
         raise Conflict(f"claim {claim.id} is being released ({claim.release_reason})")
     return claim

@@ -6,6 +6,8 @@ what really runs, and what the log had lost is recorded again with its true time
 
 from datetime import datetime, timedelta
 
+from msgspec.structs import replace
+
 from gpuledger.core import commands as cmd
 from gpuledger.core import events as ev
 from gpuledger.core import grammar
@@ -50,11 +52,18 @@ def take_report(state: State, command: cmd.TakeReport, now: datetime) -> list[Fa
             if claim.node != name:
                 raise Forbidden(f"claim {claim.id} is on node {claim.node}")
             facts += _catch_up(claim, running, supervisor, now)
+        elif waiter := state.queue.waiting.get(running.id):  # its grant was lost with the log's end
+            if waiter.demand.node not in (None, name):
+                raise Forbidden(f"claim {running.id} waits for node {waiter.demand.node}")
+            lost.append(running)
         elif running.id in state.holds:
             continue
-        elif running.id not in command.finished:
+        elif (
+            running.id not in command.finished
+            or not (over := command.finished[running.id]).is_granted
+        ):
             lost.append(running)
-        elif (over := command.finished[running.id]).node != name:
+        elif over.node != name:
             raise Forbidden(f"claim {over.id} was on node {over.node}")
         elif not running.ended_at:
             reason = "its agent reports it running after its release"
@@ -117,7 +126,8 @@ def _recover(
         began = claims.clamp(running.reserved_at, vacancies.earliest(running.gpus, share), now)
         gpus = tuple(inventory.get(uuid, Gpu(uuid, -1)) for uuid in running.gpus)
         assigned = _assigned(running, supervisor, began, now)
-        facts += [_reserved(running, command.node, gpus, began, now), assigned]
+        reserved = _reserved(running, command.node, gpus, began, now)
+        facts += [replace(reserved, waited=running.id in state.queue.waiting), assigned]
         if running.ended_at:
             ended = claims.clamp(running.ended_at, assigned.occurred_at or began, now)
             facts.append(
@@ -164,6 +174,11 @@ def _reserved(
         transient=running.transient,
         resources=grammar.from_wire(running.resources),
         recovered=True,
+        priority=running.priority,
+        preemptible=running.preemptible,
+        borrowed=running.borrowed,
+        gang=running.gang,
+        gpu_memory_mib=running.gpu_memory_mib,
         occurred_at=began,
     )
 

@@ -5,7 +5,7 @@ from gpuledger.core import views
 from gpuledger.core.chain import Head
 from gpuledger.core.decisions.access import require_node
 from gpuledger.core.fields import NodeName
-from gpuledger.core.records import Claim
+from gpuledger.core.records import SYSTEM, Claim
 from gpuledger.core.requests import HeartbeatReport, Report
 from gpuledger.core.views import Pulse
 from gpuledger.server.routing import Call, Routes
@@ -22,6 +22,8 @@ async def heartbeat(call: Call, name: NodeName, body: HeartbeatReport) -> Pulse:
     """
     call.submit(cmd.Heartbeat(call.caller, name, body.outside))
     call.state.readings.take(name, body.gpus, body.claims)
+    if call.state.quotas.given:
+        call.submit(cmd.CheckIdle(SYSTEM, name))
     return _pulse(call, name)
 
 
@@ -43,6 +45,7 @@ async def report(call: Call, name: NodeName, body: Report) -> Pulse:
         call.state.await_report(name)  # a report that is refused leaves the node closed
         call.submit(cmd.TakeReport(call.caller, name, body, finished))
         call.state.reported(name)
+        call.term.writer.serve_queue()
     return _pulse(call, name)
 
 
@@ -51,7 +54,7 @@ async def _finished(call: Call, ids: list[str]) -> dict[str, Claim]:
     found: dict[str, Claim] = {}
     asked: set[str] = set()
     # More may finish while we ask.
-    while unknown := [id_ for id_ in ids if id_ not in call.state.claims and id_ not in asked]:
+    while unknown := [id_ for id_ in ids if not call.state.live(id_) and id_ not in asked]:
         await call.term.derived.history_ready()
         told = await stories.of_claims(call.term.database, unknown)
         found |= {id_: story.claim for id_, story in told.items()}

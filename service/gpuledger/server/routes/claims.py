@@ -1,6 +1,7 @@
 """Claims and tasks."""
 
 import secrets
+from time import monotonic
 
 from gpuledger.core import commands as cmd
 from gpuledger.core import requests as rq
@@ -12,7 +13,7 @@ from gpuledger.core.fields import Name, Position
 from gpuledger.core.protocol import KEY_HEADER
 from gpuledger.core.records import Claim
 from gpuledger.core.views import ClaimView, TaskView, claim_view
-from gpuledger.server import changes
+from gpuledger.server import changes, queue_keeper
 from gpuledger.server.routing import Call, Limit, Query, Routes, Wait, checked
 from gpuledger.store import stories, who
 from gpuledger.store.stories import Story
@@ -30,25 +31,32 @@ class TaskQuery(Query, frozen=True):
     limit: Limit = 1000
 
 
-@routes("POST", "/v1/claims", status=201, headers={KEY_HEADER: Name})
+@routes("POST", "/v1/claims", statuses=(201, 202), headers={KEY_HEADER: Name})
 async def reserve(call: Call, body: rq.ClaimRequest) -> ClaimView:
-    """Reserve GPUs on one node, all or nothing.
+    """Reserve GPUs, all or nothing.
 
-    409 if they do not fit now, and 422 if they would not fit even an idle, healthy fleet.
+    If they do not fit now: 409, or with `wait` 202 and a queued claim, which is cancelled unless
+    it is asked after every 60 s. 422 if they would not fit even an idle, healthy fleet.
+    A gang's reply is its first claim, and its task lists the others.
     """
     key = call.request.headers.get(KEY_HEADER)
     if key is not None:
         key = checked(key.removeprefix('"').removesuffix('"'), Name, KEY_HEADER)
     command = cmd.Reserve(call.caller, secrets.token_hex(8), body, key)
     now = call.term.writer.now()
-    claim = call.submit(command)
-    return claim_view(claim or await _find(call, earlier_claim(call.state, command, now) or ""))
+    is_new = call.submit(command)
+    claim = await find(
+        call, command.claim if is_new else earlier_claim(call.state, command, now) or ""
+    )
+    call.term.keeper.asked_after(claim)
+    call.status = 202 if claim.state == "queued" else 201
+    return claim_view(claim, call.state if claim.state == "queued" else None)
 
 
 # aiohttp tries the routes under /v1/claims in this order, so the busiest come first.
 @routes("POST", "/v1/claims/{id}/release")
 async def release(call: Call, id: Name, body: rq.ReleaseRequest) -> ClaimView:
-    """Give a claim's GPUs back.
+    """Give a claim's GPUs back, or cancel it if it is queued.
 
     A claim that an agent assigned is `releasing` until that agent has emptied it.
     """
@@ -67,10 +75,17 @@ async def get_claim(call: Call, id: Name, query: ClaimQuery) -> ClaimView:
 
     With `wait`, answer at its next change, or at once if its position is not `after`.
     """
-    claim = call.state.claims.get(id)
-    if claim and query.after in (None, claim.position):
-        await call.wait(changes.of_claim(id), query.wait)
-    return claim_view(await _find(call, id), call.state)
+    claim, changed = call.state.live(id), call.term.writer.changes
+    until = monotonic() + query.wait
+    unchanged = claim if claim and query.after in (None, claim.position) else None
+    # In spells, so that a queued claim counts as asked after for as long as the caller is there.
+    while unchanged and call.state.live(id) is unchanged and _is_listening(call, unchanged):
+        if changed.closed or (left := until - monotonic()) <= 0:
+            break
+        await call.wait(changes.of_claim(id), min(left, queue_keeper.ABANDONED_SECONDS / 3))
+    claim = await find(call, id)
+    _is_listening(call, claim)
+    return claim_view(claim, call.state)
 
 
 @routes("GET", "/v1/claims/{id}/steps")
@@ -100,7 +115,7 @@ async def end_command(call: Call, id: Name, body: rq.CommandReport) -> ClaimView
 
 @routes("POST", "/v1/claims/{id}/incidents")
 async def note_incident(call: Call, id: Name, body: rq.IncidentReport) -> ClaimView:
-    """Record that a claim's rules had drifted, or that it cannot be emptied. For its agent."""
+    """Record that a claim's rules had drifted, or that it is stuck or overruns. For its agent."""
     return await _change(call, id, cmd.NoteIncident(call.caller, id, body))
 
 
@@ -112,23 +127,42 @@ async def get_task(call: Call, task: Name, query: TaskQuery) -> TaskView:
     if not found and not query.after:
         raise NotFound(f"there is no task {task}")
     shown = found[: query.limit]
-    more = call.link(after=shown[-1].positions[0]) if len(found) > len(shown) else None
+    for claim in filter(None, (call.state.live(story.claim.id) for story in shown)):
+        _is_listening(call, claim)
+    more = call.link(after=shown[-1].position) if len(found) > len(shown) else None
     return TaskView(task, [claim_view(story.claim, call.state) for story in shown], more)
 
 
 async def _change(call: Call, claim_id: str, command: cmd.Command) -> ClaimView:
     try:
-        return claim_view(call.submit(command) or await _find(call, claim_id))
+        changed = call.submit(command)
+        claim = changed if changed and changed.id == claim_id else await find(call, claim_id)
+        call.term.keeper.asked_after(claim)
+        return claim_view(claim)
     except NotLive:
-        finished = await _find(call, claim_id)
+        finished = await find(call, claim_id)
     require_control(call.caller, finished)
     if not isinstance(command, cmd.Release | cmd.LiftHold):  # to repeat these is harmless
         raise Conflict(f"claim {claim_id} was released ({finished.release_reason})")
     return claim_view(finished)
 
 
-async def _find(call: Call, claim_id: str) -> Claim:
-    return call.state.claims.get(claim_id) or (await _story(call, claim_id)).claim
+def _is_listening(call: Call, claim: Claim) -> bool:
+    """If the caller is still connected, and speaks for the claim, it has been asked after."""
+    transport, caller = call.request.transport, call.caller
+    if transport is None or transport.is_closing():
+        return False
+    if (
+        caller.role == "admin"
+        or caller.name == claim.owner
+        or (caller.role, caller.node) == ("agent", claim.node)
+    ):
+        call.term.keeper.asked_after(claim)
+    return True
+
+
+async def find(call: Call, claim_id: str) -> Claim:
+    return call.state.live(claim_id) or (await _story(call, claim_id)).claim
 
 
 async def _story(call: Call, claim_id: str) -> Story:

@@ -13,7 +13,7 @@ from gpuledger.server.routing import Call, Routes
 routes = Routes()
 
 
-@routes("POST", "/v1/tokens", status=201)
+@routes("POST", "/v1/tokens", statuses=(201,))
 async def issue_token(call: Call, body: TokenRequest) -> NewToken:
     """Make a token. One that has this name already is replaced, and stops working."""
     secret, replaced = auth.new_secret(), body.name in call.state.tokens

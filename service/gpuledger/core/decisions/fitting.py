@@ -1,0 +1,190 @@
+"""Where one demand fits: now, once some claims are gone, or on an idle node."""
+
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from itertools import chain
+from typing import NamedTuple
+
+from gpuledger.core import grammar
+from gpuledger.core.demand import Demand, Model
+from gpuledger.core.fields import WHOLE
+from gpuledger.core.placement.links import best_linked
+from gpuledger.core.placement.stock import Kind, Offer
+from gpuledger.core.records import Claim, Gpu, Node
+from gpuledger.core.resources import Resource, grant
+from gpuledger.core.scheduling.quotas import Ceiling
+from gpuledger.core.state import State
+
+
+class Seat(NamedTuple):
+    """What one claim gets."""
+
+    node: str
+    gpus: tuple[Gpu, ...]
+    share_milli: int
+    resources: tuple[Resource, ...]
+
+
+class Fitting:
+    def __init__(
+        self, state: State, owner: str, demand: Demand, ceilings: Sequence[Ceiling] = ()
+    ) -> None:
+        self.state, self.owner, self.demand, self.ceilings = state, owner, demand, ceilings
+
+    def find(self, allows: Callable[[Seat], bool]) -> list[Seat] | None:
+        """A seat on each of as many nodes as it needs."""
+        demand = self.demand
+        if demand.nodes > 1 and not demand.mixed_models and self._nodes_with_room() < demand.nodes:
+            return None
+        teams: dict[Model, dict[str, Seat]] = {}
+        for seat in filter(allows, self.seats()):
+            team = teams.setdefault(self.team_of(seat), {})
+            team.setdefault(seat.node, seat)
+            if len(team) == demand.nodes:
+                return list(team.values())
+        return None
+
+    def seats(self) -> Iterator[Seat]:
+        """All that there are now, the policy's choice first. A node can come more than once."""
+        state, demand, stock = self.state, self.demand, self.state.stock()
+        last_resorts: Iterable[str] = ()
+        if demand.node:
+            stock = stock.of_one(demand.node)
+        if demand.uuids or demand.mixed_models:
+            last_resorts = [demand.node] if demand.node else state.mixed_nodes
+        if not demand.uuids:
+            may_have = self.is_within_quota if self.ceilings else None
+            for name, model, room in state.search.candidates(stock, demand, may_have):
+                offers = [
+                    o for o in stock.nodes[name].offers if o[1] == room and o[0].model == model
+                ]
+                if seat := self._seat(state.nodes[name], offers, self.taken(name), linked=True):
+                    yield seat
+        for name in last_resorts:
+            if seat := self._seat(
+                state.nodes[name], self.offers(name), self.taken(name), linked=True
+            ):
+                yield seat
+
+    def seat_without(self, name: str, gone: Collection[Claim]) -> Seat | None:
+        """On this node, if these claims of it had ended."""
+        node, ids = self.state.nodes[name], {claim.id for claim in gone}
+        if name not in self.state.stock().nodes:
+            return None
+        stay = (claim for claim in self.state.claims_on(name) if claim.id not in ids)
+        taken = [r for claim in stay for r in claim.resources] if self.demand.resources else []
+        return self._seat(node, self.offers(name, gone), taken)
+
+    def could_serve(self, name: str) -> Seat | None:
+        """On this node as it is, once all its claims have ended."""
+        return self.seat_without(name, self.state.claims_on(name))
+
+    def could_ever_serve(self, node: Node) -> Seat | None:
+        """On this node, idle and healthy."""
+        return self._seat(node, [(gpu, WHOLE) for gpu in node.gpus], [])
+
+    def offers(self, name: str, gone: Collection[Claim] = ()) -> list[Offer]:
+        state, node = self.state, self.state.nodes[name]
+        if (entry := state.stock().nodes.get(name)) is None:
+            return []
+        if not gone and not self.demand.uuids:
+            return entry.offers
+        free = {gpu.uuid: state.free_milli(gpu.uuid) for gpu in node.gpus}
+        for claim in gone:
+            for uuid in free.keys() & claim.uuids:
+                free[uuid] += claim.share_milli
+        return [
+            (g, free[g.uuid]) for g in node.gpus if free[g.uuid] and not self.why_withheld(node, g)
+        ]
+
+    def why_withheld(self, node: Node, gpu: Gpu) -> str | None:
+        """One in use with no claim is had only by name, as a lease, by its user or an admin."""
+        demand = self.demand
+        users = set(node.users_outside(gpu.uuid)) if demand.uuids and not demand.transient else None
+        if users and (demand.by_admin or users == {self.owner}):
+            return self.state.why_unfit(node, gpu)
+        return self.state.why_withheld(node, gpu)
+
+    def taken(self, name: str) -> list[Resource]:
+        booked = self.demand.resources and self.state.booked.get(name)
+        return booked.taken() if booked else []
+
+    def share_of(self, gpu: Gpu) -> int | None:
+        """None for a GPU that it cannot use."""
+        demand = self.demand
+        if not demand.count or gpu.project not in (None, demand.project):
+            return None
+        if demand.uuids:
+            return demand.share_of(gpu.model, gpu.memory_mib) if gpu.uuid in demand.uuids else None
+        if self.ceilings and not self.is_within_quota((gpu.model, gpu.memory_mib)):
+            return None
+        return demand.share_of(gpu.model, gpu.memory_mib)
+
+    def is_within_quota(self, kind: Kind) -> bool:
+        return self.ceiling_on([kind] * self.demand.count) is None
+
+    def ceiling_on(self, kinds: Iterable[Kind]) -> Ceiling | None:
+        """The quota that it would pass, with these GPUs on each of its nodes."""
+        demand = self.demand
+        wanted = [(kind[0], (demand.share_of(*kind) or 0) * demand.nodes) for kind in kinds]
+        return next((ceiling for ceiling in self.ceilings if ceiling.is_passed_by(wanted)), None)
+
+    def team_of(self, seat: Seat) -> Model:
+        """A gang's seats are all of one model."""
+        return seat.gpus[0].model if seat.gpus and not self.demand.mixed_models else None
+
+    def gpus_among(
+        self, node: Node, offers: list[Offer], linked: bool = False
+    ) -> Sequence[Gpu] | None:
+        demand, count = self.demand, self.demand.count
+        if len(offers) < count:
+            return None
+        usable = [gpu for gpu, free in offers if (share := self.share_of(gpu)) and share <= free]
+        if len(usable) < count or not count:
+            return None if count else ()
+        if demand.uuids:
+            over = self.ceilings and self.ceiling_on((gpu.model, gpu.memory_mib) for gpu in usable)
+            return None if over else sorted(usable, key=lambda gpu: demand.uuids.index(gpu.uuid))
+        groups: Iterable[list[Gpu]] = [usable]
+        if node.name in self.state.mixed_nodes:
+            alike = ([g for g in usable if g.model == m] for m in self.state.sizes[node.name])
+            groups = chain(alike, groups if demand.mixed_models else ())
+        for group in groups:
+            if len(group) >= count:
+                return _chosen(group, demand, node.links if linked else {})
+        return None
+
+    def resources_on(self, node: Node, taken: list[Resource]) -> tuple[Resource, ...] | None:
+        demand = self.demand
+        outcome = grant(node.resources, taken, demand.resources, demand.project)
+        return None if isinstance(outcome, Resource) else outcome
+
+    def selects(self, node: Node) -> bool:
+        return all(grammar.matches(node.attributes.get(k), v) for k, v in self.demand.attributes)
+
+    def _seat(
+        self, node: Node, offers: list[Offer], taken: list[Resource], linked: bool = False
+    ) -> Seat | None:
+        demand = self.demand
+        if demand.attributes and not self.selects(node):
+            return None
+        if (resources := self.resources_on(node, taken) if demand.resources else ()) is None:
+            return None
+        if (gpus := self.gpus_among(node, offers, linked)) is None:
+            return None
+        return Seat(node.name, tuple(gpus), (gpus and self.share_of(gpus[0])) or WHOLE, resources)
+
+    def _nodes_with_room(self) -> int:
+        """At the most. It spares a gang that cannot start from trying every node."""
+        demand, stock = self.demand, self.state.stock()
+        least = 0 if demand.share_milli < WHOLE or demand.gpu_memory_mib else demand.count
+        lots = (alike for whole, alike in stock.lots.items() if whole >= least)
+        return sum(len(nodes) for alike in lots for nodes in alike.values())
+
+
+def _chosen(gpus: list[Gpu], demand: Demand, links: dict[str, dict[str, str]]) -> Sequence[Gpu]:
+    """Those set aside for its project go first."""
+    own = [gpu for gpu in gpus if gpu.project] if demand.project else []
+    if len(own) >= demand.count:
+        return best_linked(own, demand.count, links)
+    ordered = own + [gpu for gpu in gpus if not gpu.project] if own else gpus
+    return best_linked(ordered, demand.count, links, first=len(own))

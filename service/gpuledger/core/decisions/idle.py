@@ -1,0 +1,35 @@
+"""Taking back GPUs that are held but unused, where a quota says so. A warning comes first."""
+
+from datetime import datetime, timedelta
+
+from gpuledger.core import commands as cmd
+from gpuledger.core import events as ev
+from gpuledger.core.decisions import claims
+from gpuledger.core.events import Fact
+from gpuledger.core.records import Claim
+from gpuledger.core.state import State
+from gpuledger.core.times import show_duration
+
+NOTICE_SECONDS = 600  # or the limit itself, if that is shorter
+
+
+def check(state: State, command: cmd.CheckIdle, now: datetime) -> list[Fact]:
+    return [fact for claim in state.claims_on(command.node) for fact in _check(state, claim, now)]
+
+
+def _check(state: State, claim: Claim, now: datetime) -> list[Fact]:
+    limit = state.quotas.shortest("idle", claim.owner, claim.project)
+    if not limit or claim.state == "releasing":
+        return []
+    # One worker may well wait on the others.
+    idle = min(state.readings.idle_seconds(c.node, c.id) or 0 for c in state.gang_of(claim))
+    if idle < limit:
+        return []
+    notice, lasted = min(NOTICE_SECONDS, limit), show_duration(idle)
+    if claim.found_idle_at is None or claim.found_idle_at < now - timedelta(seconds=idle):
+        advice = f"use them within {show_duration(notice)}, or it ends"
+        return [ev.ClaimIdle(claim.id, f"its GPUs have been idle for {lasted}: {advice}")]
+    if now - claim.found_idle_at < timedelta(seconds=notice):
+        return []
+    note = f"unused for {lasted}"
+    return [fact for each in state.gang_of(claim) for fact in claims.end(state, each, "idle", note)]

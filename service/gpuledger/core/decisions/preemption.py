@@ -1,0 +1,123 @@
+"""Making room for a waiter by ending the fewest preemptible claims."""
+
+from bisect import insort
+from collections.abc import Iterator
+from datetime import timedelta
+from itertools import combinations, islice
+from typing import NamedTuple
+
+from gpuledger.core import events as ev
+from gpuledger.core.decisions import claims
+from gpuledger.core.decisions.fitting import Seat
+from gpuledger.core.decisions.keeping import can_preempt
+from gpuledger.core.decisions.turn import Turn
+from gpuledger.core.demand import Model
+from gpuledger.core.events import Fact
+from gpuledger.core.records import Claim
+
+MAX_TRIES = 300  # sets of victims on one node: all there are among 8 claims
+
+# How many claims end. Among equals, spare those within their quota, then the higher priority.
+Cost = tuple[int, bool, int]
+_FREE: Cost = (0, False, 0)
+
+
+class Clearing(NamedTuple):
+    cost: Cost
+    seat: Seat
+    victims: list[Claim]
+
+
+def clearings(turn: Turn) -> list[Clearing]:
+    """The cheapest way to a seat on each of as many nodes as it needs, or none."""
+    wanted, teams = turn.demand.nodes, dict[Model, list[Clearing]]()
+    best: list[Clearing] = []
+    for least, name in sorted(_prospects(turn), key=lambda prospect: prospect[0]):
+        if best and best[-1].cost <= least:
+            break
+        if (clearing := _clear(turn, name)) and not any(turn.in_the_way_of(clearing.seat)):
+            team = teams.setdefault(turn.fitting.team_of(clearing.seat), [])
+            insort(team, clearing, key=lambda each: each.cost)
+            if len(team) >= wanted and (not best or _costs(team[:wanted]) < _costs(best)):
+                best = team[:wanted]
+    return best
+
+
+def evict(turn: Turn, found: list[Clearing], grace: float) -> list[Fact]:
+    """A gang is of no use in part, so all of it goes."""
+    state, by = turn.state, turn.asker
+    victims = {m.id: m for each in found for victim in each.victims for m in state.gang_of(victim)}
+    note = f"for claim {by.claim} of {by.owner}"
+    facts: list[Fact] = []
+    for victim in victims.values():
+        if victim.state == "reserved":  # nothing has started in it
+            facts.append(claims.released(state, victim, "preempted", note))
+        elif victim.state == "assigned":
+            until = turn.now + timedelta(seconds=grace)
+            end = None if victim.supervisor else min(until, victim.expires_at or until)
+            facts.append(ev.ClaimReleasing(victim.id, "preempted", note, by.claim, end))
+    return facts
+
+
+def _prospects(turn: Turn) -> Iterator[tuple[Cost, str]]:
+    """Nodes where it might work, each with the least that it could cost."""
+    state, demand, stock = turn.state, turn.demand, turn.state.stock()
+    ready = {seat.node: None for seat in turn.fitting.seats()} if demand.nodes > 1 else {}
+    yield from ((_FREE, name) for name in ready)
+    for name in [demand.node] if demand.node else state.preemptible:
+        if name in ready or name not in stock.nodes:
+            continue
+        going, yielding = _candidates(turn, name)
+        missing = demand.count - len(stock.nodes[name].offers) - sum(len(c.gpus) for c in going)
+        if (going or yielding) and missing <= sum(len(claim.gpus) for claim in yielding):
+            if going and missing <= 0:
+                yield _FREE, name
+            else:
+                largest = max(len(claim.gpus) for claim in yielding) or 1
+                yield (max(1, -(-missing // largest)), *min(map(_worth, yielding))), name
+
+
+def _candidates(turn: Turn, name: str) -> tuple[list[Claim], list[Claim]]:
+    """The node's claims that are ending anyway, and those that it may end."""
+    going, yielding = [], []
+    for claim in turn.state.claims_on(name):
+        if claim.state != "releasing":
+            if can_preempt(turn.demand, claim):
+                yielding.append(claim)
+        elif not claim.stuck:
+            going.append(claim)
+    return going, yielding
+
+
+def _clear(turn: Turn, name: str) -> Clearing | None:
+    going, yielding = _candidates(turn, name)
+    sizes = {claim.id: len(turn.state.gang_of(claim)) for claim in yielding}
+
+    def cost(victims: list[Claim]) -> Cost:
+        return (sum(sizes[v.id] for v in victims), *max(map(_worth, victims))) if victims else _FREE
+
+    def tried(victims: list[Claim]) -> Clearing | None:
+        seat = turn.fitting.seat_without(name, going + victims)
+        return Clearing(cost(victims), seat, victims) if seat else None
+
+    if best := tried([]):
+        return best
+    if not (best := tried(yielding)):
+        return None
+    # The youngest have the least work to lose.
+    yielding.sort(key=lambda claim: (_worth(claim), -claim.reserved_at.timestamp()))
+    for spared in sorted(yielding, key=lambda claim: -claim.gpu_milli)[::-1][:MAX_TRIES]:
+        best = tried([victim for victim in best.victims if victim is not spared]) or best
+    smaller = (combinations(yielding, count) for count in range(1, best.cost[0] + 1))
+    for victims in map(list, islice((each for sets in smaller for each in sets), MAX_TRIES)):
+        if cost(victims) < best.cost:
+            best = tried(victims) or best
+    return best
+
+
+def _worth(claim: Claim) -> tuple[bool, int]:
+    return not claim.borrowed, claim.priority
+
+
+def _costs(team: list[Clearing]) -> tuple[int, Cost]:
+    return sum(each.cost[0] for each in team), team[-1].cost

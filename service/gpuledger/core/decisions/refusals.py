@@ -1,0 +1,188 @@
+"""Why a demand is not granted, in words: never, or not now."""
+
+from collections import Counter
+from collections.abc import Iterable
+
+from msgspec.structs import replace
+
+from gpuledger.core import grammar
+from gpuledger.core.decisions.fitting import Fitting
+from gpuledger.core.decisions.turn import Turn
+from gpuledger.core.demand import Demand, Model
+from gpuledger.core.errors import Forbidden, Impossible, NoRoom, OverQuota, Refusal
+from gpuledger.core.fields import MAX_WAITING
+from gpuledger.core.records import Gpu, Node
+from gpuledger.core.resources import Resource, grant
+from gpuledger.core.scheduling.quotas import Ceiling
+from gpuledger.core.state import State
+from gpuledger.core.times import show_duration
+
+Size = tuple[Model, int, int | None]  # a node's cards of one model, and their memory
+
+
+def check_terms(state: State, owner: str, demand: Demand) -> None:
+    """Raise unless the owner may ask for this at all."""
+    if demand.node and demand.node not in state.nodes:
+        raise Impossible(f"there is no node {demand.node}")
+    if demand.project and owner not in state.quotas.members.get(demand.project, (owner,)):
+        raise Forbidden(
+            f"{owner} is not a member of project {demand.project}; an admin can add them"
+        )
+    for account, quota in state.quotas.over(owner, demand.project):
+        whose = f"the quota of {' '.join(account)}"
+        if quota.priority is not None and demand.priority > quota.priority:
+            raise Forbidden(f"{whose} allows a priority of {quota.priority} at most")
+        if quota.duration and (demand.duration or 0) > quota.duration:
+            raise Forbidden(f"{whose} allows a hold of {show_duration(quota.duration)} at most")
+
+
+def check_possible(state: State, owner: str, demand: Demand) -> None:
+    """Raise unless it would fit an idle, healthy fleet, and an unused quota."""
+    if len(state.never_fits) > MAX_WAITING:
+        state.never_fits.clear()
+    if demand not in state.never_fits:
+        state.never_fits[demand] = _why_never(Fitting(state, owner, demand))
+    if reason := state.never_fits[demand]:
+        raise Impossible(reason)
+    if state.quotas.given and not demand.preemptible:
+        unused = [c._replace(held=0) for c in state.quotas.ceilings(owner, demand.project, False)]
+        if ceiling := ceiling_in_the_way(Fitting(state, owner, demand, unused)):
+            raise Impossible(f"{demand} can never fit: {ceiling}, unless it is preemptible")
+
+
+def ceiling_in_the_way(fitting: Fitting) -> Ceiling | None:
+    """A quota that it would pass, if no choice of GPUs avoids them all."""
+    state, demand = fitting.state, fitting.demand
+    if not fitting.ceilings or (demand.node and demand.node not in state.nodes):
+        return None
+    if demand.uuids:
+        return fitting.ceiling_on((gpu.model, gpu.memory_mib) for gpu in _named(state, demand))
+    ceilings = [
+        fitting.ceiling_on([(model, memory_mib)] * demand.count)
+        for model, cards, memory_mib in _sizes(state, demand)
+        if demand.share_of(model, memory_mib) and (cards >= demand.count or demand.mixed_models)
+    ]
+    return ceilings[0] if ceilings and all(ceilings) else None
+
+
+def not_now(turn: Turn) -> Refusal:
+    state, demand, fitting = turn.state, turn.demand, turn.fitting
+    if ceiling := ceiling_in_the_way(fitting):
+        return OverQuota(str(ceiling))
+    node = state.nodes[demand.node] if demand.node else None
+    if node and (closed := state.why_closed(node)):
+        return NoRoom(closed)
+    if not state.stock().nodes:
+        return NoRoom("every node is silent or cordoned, or has yet to report")
+    if state.queue.waiting and fitting.find(lambda seat: True):
+        for seat in fitting.seats():
+            if keeper := turn.held_off_by(seat):
+                whose = f"claim {keeper.claim.id} of {keeper.claim.owner}"
+                return NoRoom(f"the room on {seat.node} is kept for {whose}, which is waiting")
+    if node and (reason := _why_not_now_these(fitting, node)):
+        return NoRoom(reason)
+    reasons = (state.why_withheld(node, gpu) for gpu in node.gpus) if node else ()
+    withheld = next((f"; a GPU is withheld: {reason}" for reason in reasons if reason), "")
+    where = f" on {_where(demand)}" if demand.nodes == 1 else ""
+    return NoRoom(f"no room now for {demand}{where}{withheld}")
+
+
+def _why_not_now_these(fitting: Fitting, node: Node) -> str | None:
+    state = fitting.state
+    for gpu in _named(state, fitting.demand):
+        if reason := fitting.why_withheld(node, gpu):
+            return f"GPU {node.name}:{gpu.index} is withheld: {reason}"
+        if state.free_milli(gpu.uuid) < (fitting.share_of(gpu) or 0):
+            holder = state.holders_of(gpu.uuid)[0]
+            return f"GPU {node.name}:{gpu.index} is held by {holder.owner} ({holder.id})"
+    return None
+
+
+def _why_never(fitting: Fitting) -> str | None:
+    state, demand = fitting.state, fitting.demand
+    if not state.nodes:
+        return "no node is registered yet"
+    if reason := _why_not_these(state, demand) if demand.uuids else _why_no_such(state, demand):
+        return reason
+    least = 0 if demand.mixed_models or demand.uuids else demand.count
+    nodes = [state.nodes[demand.node]] if demand.node else state.nodes.values()
+    teams: Counter[Model] = Counter()
+    large = []
+    for node in nodes:
+        sizes = state.sizes[node.name].items()
+        if not least or any(n >= least and demand.share_of(m, mib) for m, (n, mib) in sizes):
+            large.append(node)
+            if seat := fitting.could_ever_serve(node):
+                teams[team := fitting.team_of(seat)] += 1
+                if teams[team] == demand.nodes:
+                    return None
+    if teams:
+        most = max(teams.values())
+        return f"{demand} can never fit: the fleet has {most} such node{'' if most == 1 else 's'}"
+    return _why_none_of(fitting, large)
+
+
+def _why_not_these(state: State, demand: Demand) -> str | None:
+    gpus = _named(state, demand)
+    if len(gpus) < demand.count:
+        return f"a GPU that it names is no longer in node {demand.node}"
+    for gpu in gpus:
+        if not demand.accepts(gpu.model):
+            return f"GPU {gpu.uuid} is a {gpu.model or 'card of unknown model'}"
+        if not demand.share_of(gpu.model, gpu.memory_mib):
+            return f"GPU {gpu.uuid} has {gpu.memory_mib or 'an unknown number of'} MiB"
+        if gpu.project not in (None, demand.project):
+            return f"GPU {gpu.uuid} is set aside for project {gpu.project}"
+    return None
+
+
+def _why_no_such(state: State, demand: Demand) -> str | None:
+    sizes, wanted = _sizes(state, demand), demand.gpus_in_words()
+    accepted = [size for size in sizes if demand.accepts(size[0])]
+    has = f"node {demand.node} has" if demand.node else "the fleet has"
+    if not demand.count:
+        return None
+    if sizes and not accepted:
+        models = ", ".join(sorted({model or "unknown" for model, _, _ in sizes})[:10])
+        return f"{has} no GPU of model {' or '.join(demand.models)}; the models are {models}"
+    memory = max((memory_mib or 0 for _, _, memory_mib in accepted), default=0)
+    if accepted and memory < (demand.gpu_memory_mib or 0):
+        known = f"no GPU with over {memory:,} MiB" if memory else "no GPU whose memory is known"
+        return f"{wanted} can never fit: {has} {known}"
+    most = max((cards for _, cards, _ in accepted), default=0)
+    if most < demand.count and not demand.mixed_models:
+        return f"{wanted} can never fit: {_where(demand)} has at most {most} of one model"
+    return None
+
+
+def _why_none_of(fitting: Fitting, nodes: list[Node]) -> str:
+    state, demand = fitting.state, fitting.demand
+    bare = Fitting(state, fitting.owner, replace(demand, resources=(), attributes=()))
+    able = list(filter(bare.could_ever_serve, nodes))
+    if not able:
+        aside = any(gpu.project for node in nodes for gpu in node.gpus)
+        why = "too many are set aside for other projects" if aside else "no node has so many"
+        return f"{demand.gpus_in_words()} can never fit: {why}"
+    where = f"node {able[0].name}" if len(able) == 1 else "any node with such GPUs"
+    selected = next(filter(fitting.selects, able), None)
+    if selected is None:
+        return f"the attributes {grammar.to_text(dict(demand.attributes))} do not match {where}"
+    lacking = grant(selected.resources, (), demand.resources, demand.project)
+    assert isinstance(lacking, Resource)
+    wanted = grammar.to_text(grammar.to_wire([lacking]))
+    return f"{wanted} can never fit {where}, less what is set aside for projects"
+
+
+def _named(state: State, demand: Demand) -> list[Gpu]:
+    homes: Iterable[dict[str, Gpu]] = (state.homes.get(uuid, {}) for uuid in demand.uuids)
+    return [home[demand.node] for home in homes if demand.node in home]
+
+
+def _sizes(state: State, demand: Demand) -> list[Size]:
+    if demand.node:
+        return [(model, *size) for model, size in state.sizes[demand.node].items()]
+    return list(+state.node_sizes)
+
+
+def _where(demand: Demand) -> str:
+    return f"node {demand.node}" if demand.node else "any one node"

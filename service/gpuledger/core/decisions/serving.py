@@ -1,0 +1,127 @@
+"""Serving the queue, one move at a time.
+
+Room that comes free is offered at once to the first few lines that could use it, so a release
+costs the same however many wait. A sweep then goes through every line, a slice at a time. Only
+the sweep does the dearer work of choosing victims, and of choosing anew which nodes to keep.
+"""
+
+from collections import deque
+from datetime import datetime
+from itertools import islice
+
+from gpuledger.core import commands as cmd
+from gpuledger.core import events as ev
+from gpuledger.core.decisions import keeping, preemption, refusals
+from gpuledger.core.decisions.turn import Turn
+from gpuledger.core.errors import Refusal
+from gpuledger.core.events import Fact
+from gpuledger.core.scheduling.queue import Line, Waiter
+from gpuledger.core.state import State
+
+FRONT = 16  # lines
+SLICE = 100  # nodes looked at, roughly, after which a sweep lets other work in
+LEAST_PATIENCE = 16  # GPUs
+
+
+def serve(state: State, command: cmd.ServeQueue, now: datetime) -> list[Fact]:
+    if not state.queue.waiting:
+        return []
+    state.queue.sort(now)
+    if state.plan.has_news:
+        return _offer(state, command, now)
+    return _sweep(state, command, now) if command.sweep else []
+
+
+def _offer(state: State, command: cmd.ServeQueue, now: datetime) -> list[Fact]:
+    queue, plan = state.queue, state.plan
+    changed, plan.changed = plan.changed, {}
+    front = list(islice(queue.firsts(changed), FRONT + 1)) if changed else []
+    if len(front) > FRONT:
+        unseen = queue.rank(front.pop())
+        plan.unseen_from = min(unseen, plan.unseen_from or unseen)
+    lines = deque((waiter.line, False) for waiter in front)
+    if (newcomer := queue.waiting.get(plan.newcomer or "")) and newcomer not in front:
+        # It keeps a node from now on. Whether it fits is for the sweep to say, in its turn.
+        _settle(Turn.of(state, queue.first(newcomer.line), now), queue.first(newcomer.line))
+    plan.newcomer = None
+    while lines:
+        if facts := _examine(state, lines, command, now, thorough=False):
+            plan.note_change(changed)
+            return facts
+    return []
+
+
+def _sweep(state: State, command: cmd.ServeQueue, now: datetime) -> list[Fact]:
+    plan, work = state.plan, 0
+    if not plan.sweep and plan.sweep_is_due:
+        plan.sweep.extend((waiter.line, False) for waiter in state.queue.firsts())
+        plan.sweep_is_due = False
+    while plan.sweep and work < SLICE:
+        line = plan.sweep[0][0]
+        work += 1 + len(plan.kept.get(line, ())) + (1 if line[1].node else len(state.preemptible))
+        if facts := _examine(state, plan.sweep, command, now, thorough=True):
+            return facts
+    if not plan.sweep and not plan.sweep_is_due:
+        plan.unseen_from = None
+    return []
+
+
+def _examine(
+    state: State,
+    lines: deque[tuple[Line, bool]],
+    command: cmd.ServeQueue,
+    now: datetime,
+    thorough: bool,
+) -> list[Fact]:
+    """The first of these lines. It stays there if it makes a move, and else is taken off."""
+    line, borrows = lines[0]
+    if line in state.queue.lines:
+        waiter = state.queue.first(line)
+        turn = Turn.of(state, waiter, now, borrows)
+        if facts := _move(turn, waiter, command.grace, thorough):
+            return facts
+        if turn.may_borrow and (thorough or not state.plan.unseen_from):
+            lines.append((line, True))
+    lines.popleft()
+    return []
+
+
+def _move(turn: Turn, waiter: Waiter, grace: float, thorough: bool) -> list[Fact]:
+    state, claim = turn.state, waiter.claim
+    try:
+        refusals.check_terms(state, claim.owner, waiter.demand)
+        if facts := turn.grant():
+            return facts
+        if thorough:
+            refusals.check_possible(state, claim.owner, waiter.demand)
+    except Refusal as refusal:  # the fleet or a quota has changed since it was queued
+        return [ev.ClaimCancelled(claim.id, "never_fits", str(refusal))]
+    if turn.borrows or not _settle(turn, waiter, thorough):
+        return []
+    if thorough and state.preemptible and (found := preemption.clearings(turn)):
+        cleared = dict.fromkeys(each.seat.node for each in found)
+        before = dict.fromkeys(state.plan.kept[waiter.line] if waiter.promotions else ())
+        state.plan.keep(waiter.line, tuple(cleared | before))
+        if facts := preemption.evict(turn, found, grace):
+            return facts
+    return [ev.ClaimPromoted(claim.id)] if _has_waited_enough(state, waiter) else []
+
+
+def _settle(turn: Turn, waiter: Waiter, thorough: bool = False) -> bool:
+    """Have a waiter that cannot start keep its nodes. False if it is not for want of room."""
+    plan, line = turn.state.plan, waiter.line
+    kept = plan.kept.get(line, ())
+    if refusals.ceiling_in_the_way(turn.fitting):
+        kept = ()
+    elif thorough or not kept:
+        kept = keeping.nodes_to_keep(turn.fitting, waiter)
+    plan.keep(line, kept)
+    return bool(kept)
+
+
+def _has_waited_enough(state: State, waiter: Waiter) -> bool:
+    """Once all that is in use has changed hands twice over, fair share must give way."""
+    demand, promotions = waiter.demand, waiter.promotions
+    if promotions and (demand.node or demand.nodes << promotions >= len(state.nodes)):
+        return False
+    return state.queue.overtaken_by(waiter) >= max(LEAST_PATIENCE, 2 * len(state.holders))

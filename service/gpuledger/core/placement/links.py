@@ -1,0 +1,85 @@
+"""Within a node: the set of GPUs that is best linked."""
+
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
+from math import comb
+
+from gpuledger.core.records import Gpu
+
+Matrix = tuple[tuple[int, ...], ...]
+
+MAX_SETS = 13_000  # every choice among 16 GPUs
+NVLINK = 10**6  # one NVLink outweighs all of a set's PCIe paths
+_PCIE = {"PIX": 5, "PXB": 4, "PHB": 3, "NODE": 2, "SYS": 1, "SOC": 1}  # NODE: one NUMA node
+
+
+def best_linked(
+    free: Sequence[Gpu], count: int, links: Mapping[str, Mapping[str, str]], first: int = 0
+) -> Sequence[Gpu]:
+    """The set whose pairs are best linked in sum; among equals, the one that leaves the best.
+
+    The `first` so many are taken in any case.
+    """
+    if not links or count >= len(free) or count == first:
+        return free[:count]
+    names = tuple(tuple(links.get(a.uuid, {}).get(b.uuid) for b in free) for a in free)
+    return [free[place] for place in _best(names, count, first)]
+
+
+@lru_cache(maxsize=256)
+def _best(names: tuple[tuple[str | None, ...], ...], count: int, first: int) -> list[int]:
+    places = range(len(names))
+    weights = tuple(
+        tuple(_weight(names[a][b] or names[b][a]) if a != b else 0 for b in places) for a in places
+    )
+    # What a set leaves is worth the whole, less all its members' links, plus its own. So among
+    # equal sets, the best to take is the one whose members have the fewest links in all.
+    scale = sum(map(sum, weights)) + 1
+    gains = [-sum(row) for row in weights]
+    for taken in range(first):
+        gains = _after(gains, weights[taken], scale)
+    rest = list(places[first:])
+    if comb(len(rest), count - first) <= MAX_SETS:
+        chosen = _tried(weights, scale, gains, rest, count - first)
+    else:
+        seeds = rest[:: len(rest) // 8 or 1]
+        grown = (_grown(weights, scale, gains, rest, count - first, seed) for seed in seeds)
+        chosen = max(grown, key=lambda option: option[0])
+    return [*range(first), *sorted(chosen[1])]
+
+
+def _tried(
+    weights: Matrix, scale: int, gains: list[int], among: list[int], count: int
+) -> tuple[int, list[int]]:
+    if count == 1:
+        best = max(among, key=gains.__getitem__)
+        return gains[best], [best]
+    options = []
+    for start, place in enumerate(among[: len(among) - count + 1], 1):
+        after = _after(gains, weights[place], scale)
+        worth, others = _tried(weights, scale, after, among[start:], count - 1)
+        options.append((gains[place] + worth, [place, *others]))
+    return max(options, key=lambda option: option[0])
+
+
+def _grown(
+    weights: Matrix, scale: int, gains: list[int], among: list[int], count: int, place: int
+) -> tuple[int, list[int]]:
+    worth, chosen, left = 0, [], list(among)
+    for _ in range(count):
+        worth += gains[place]
+        chosen.append(place)
+        left.remove(place)
+        gains = _after(gains, weights[place], scale)
+        place = max(left, key=gains.__getitem__)
+    return worth, chosen
+
+
+def _after(gains: list[int], links: tuple[int, ...], scale: int) -> list[int]:
+    return [gain + link * scale for gain, link in zip(gains, links, strict=True)]
+
+
+def _weight(link: str | None) -> int:
+    if link and link.startswith("NV") and link[2:].isdigit():
+        return int(link[2:]) * NVLINK
+    return _PCIE.get(link or "", 0)

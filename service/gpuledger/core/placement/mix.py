@@ -1,0 +1,66 @@
+"""The mix of requests, as the ledger has lately granted them."""
+
+from collections.abc import Iterable
+from heapq import nlargest
+from typing import NamedTuple
+
+from msgspec import Struct
+
+from gpuledger.core.placement.stock import CPU_BITS, MEM_BITS, rounded
+from gpuledger.core.resources import Resource
+
+FIRST_LESSON, LESSON = 4, 4096  # requests between lessons: few at first, while they teach most
+MAX_SHAPES = 256
+
+
+class Shape(NamedTuple):
+    """A request, rounded as lots are."""
+
+    gpus: int
+    share_milli: int
+    cpus: int
+    mem: int
+    models: tuple[str, ...]
+
+
+Weights = tuple[tuple[Shape, int], ...]
+
+
+def shape_of(
+    gpus: int, share_milli: int, resources: Iterable[Resource], models: tuple[str, ...]
+) -> Shape:
+    cpus = mem = 0
+    for resource in resources:
+        if resource.name == "cpus":
+            cpus += resource.milli or 0
+        elif resource.name == "mem":
+            mem += resource.milli or 0
+    return Shape(gpus, share_milli, rounded(cpus, CPU_BITS), rounded(mem, MEM_BITS), models)
+
+
+class SavedMix(Struct, frozen=True):
+    seen: int = 0
+    next_lesson: int = FIRST_LESSON
+    counts: Weights = ()
+    learnt: Weights = ()
+
+
+class Mix:
+    """`learnt` changes only now and then, so that what is worked out from it can be kept."""
+
+    def __init__(self, saved: SavedMix = SavedMix()) -> None:  # noqa: B008
+        self.learnt = saved.learnt
+        self._seen, self._next_lesson = saved.seen, saved.next_lesson
+        self._counts = dict(saved.counts)
+
+    def note(self, shape: Shape) -> None:
+        self._counts[shape] = self._counts.get(shape, 0) + 1
+        self._seen += 1
+        if self._seen >= self._next_lesson:
+            self._next_lesson = min(self._seen * 4, self._seen + LESSON)
+            self.learnt = tuple(nlargest(MAX_SHAPES, self._counts.items(), key=lambda c: c[1]))
+            if self._seen > LESSON:  # older requests count for half each time
+                self._counts = {shape: count // 2 for shape, count in self.learnt if count > 1}
+
+    def saved(self) -> SavedMix:
+        return SavedMix(self._seen, self._next_lesson, tuple(self._counts.items()), self.learnt)

@@ -1,0 +1,114 @@
+"""An index of what can be handed out now, so that placement never walks the fleet."""
+
+from collections import Counter
+from typing import NamedTuple, TypeVar
+
+from gpuledger.core.demand import Model
+from gpuledger.core.fields import WHOLE
+from gpuledger.core.records import Gpu
+
+Offer = tuple[Gpu, int]  # a GPU, and how many thousandths of it are free
+Kind = tuple[Model, int | None]  # a model, with its memory in MiB
+
+USEFUL_PART = WHOLE // 4
+CPU_BITS, MEM_BITS = 5, 3  # more bits tell nodes apart better, and make more lots to compare
+
+_Outer = TypeVar("_Outer")
+_Inner = TypeVar("_Inner")
+
+
+class Lot(NamedTuple):
+    """What a node has free of one model, rounded so that many nodes are alike."""
+
+    model: Model
+    memory_mib: int | None
+    cards: int  # free or not
+    whole: int
+    parts: int  # shared cards with a useful part left
+    cpus: int
+    mem: int
+
+
+class Entry(NamedTuple):
+    offers: list[Offer]
+    lots: dict[Model, Lot]
+    parts: dict[tuple[Kind, int], None]
+
+
+class Stock:
+    """The nodes that take claims. Dicts serve as sets that keep their order, to be repeatable."""
+
+    def __init__(self) -> None:
+        self.nodes: dict[str, Entry] = {}
+        self.lots: dict[int, dict[Lot, dict[str, None]]] = {}  # first by whole GPUs free
+        self.parts: dict[Kind, dict[int, dict[str, None]]] = {}  # then by thousandths free
+
+    def update(self, node: str, new: Entry | None) -> None:
+        """None means that the node takes no claims at all."""
+        old = self.nodes.pop(node, _NOTHING)
+        if new:
+            self.nodes[node] = new
+        new = new or _NOTHING
+        if old.lots != new.lots:
+            for lot in old.lots.values():
+                _unshelve(self.lots, lot.whole, lot, node)
+            for lot in new.lots.values():
+                self.lots.setdefault(lot.whole, {}).setdefault(lot, {})[node] = None
+        if old.parts != new.parts:
+            for part in old.parts:
+                if part not in new.parts:
+                    _unshelve(self.parts, *part, node)
+            for kind, room in new.parts:
+                self.parts.setdefault(kind, {}).setdefault(room, {})[node] = None
+
+    def of_one(self, node: str) -> "Stock":
+        alone = Stock()
+        alone.update(node, self.nodes.get(node))
+        return alone
+
+
+def entry(
+    sizes: dict[Model, tuple[int, int | None]], offers: list[Offer], cpus: int, mem: int
+) -> Entry:
+    cpus, mem = rounded(cpus, CPU_BITS), rounded(mem, MEM_BITS)
+    whole, useful = dict.fromkeys(sizes, 0), dict.fromkeys(sizes, 0)
+    parts: dict[tuple[Kind, int], None] = {}
+    for gpu, free in offers:
+        if free == WHOLE:
+            whole[gpu.model] += 1
+        else:
+            parts[(gpu.model, gpu.memory_mib), free] = None
+            useful[gpu.model] += free >= USEFUL_PART
+    lots = {
+        model: Lot(model, memory_mib, cards, whole[model], useful[model], cpus, mem)
+        for model, (cards, memory_mib) in sizes.items()
+    }
+    return Entry(offers, lots or {None: Lot(None, None, 0, 0, 0, cpus, mem)}, parts)
+
+
+def sizes_of(gpus: tuple[Gpu, ...]) -> dict[Model, tuple[int, int | None]]:
+    """For each model, how many cards there are, and the most memory that one has."""
+    return {
+        model: (cards, max(gpu.memory_mib or 0 for gpu in gpus if gpu.model == model) or None)
+        for model, cards in Counter(gpu.model for gpu in gpus).items()
+    }
+
+
+def rounded(amount: int, bits: int) -> int:
+    """Down, to this many leading bits."""
+    dropped = amount.bit_length() - bits
+    return amount >> dropped << dropped if dropped > 0 else amount
+
+
+_NOTHING = Entry([], {}, {})
+
+
+def _unshelve(
+    index: dict[_Outer, dict[_Inner, dict[str, None]]], outer: _Outer, inner: _Inner, node: str
+) -> None:
+    shelf = index[outer]
+    del shelf[inner][node]
+    if not shelf[inner]:
+        del shelf[inner]
+        if not shelf:
+            del index[outer]

@@ -1,0 +1,112 @@
+"""Quotas, who belongs to which project, and what each user and project holds against them."""
+
+from collections.abc import Iterable, Iterator
+from typing import Literal, NamedTuple
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from gpuledger.core.demand import Model, is_called
+from gpuledger.core.fields import WHOLE, from_thousandths
+from gpuledger.core.records import Claim
+from gpuledger.core.times import show_duration
+
+Scope = Literal["user", "project"]
+Account = tuple[Scope, str]
+
+DEFAULT = "*"  # the quota that fills in what a user's or project's own leaves out
+
+
+class Quota(Struct, frozen=True, omit_defaults=True):
+    """None is no limit. Events hold these, so this is a stored format."""
+
+    gpus_milli: int | None = None
+    models_milli: dict[str, int] = {}
+    duration: float | None = None
+    priority: int | None = None
+    idle: float | None = None
+
+    def __str__(self) -> str:
+        gpus = {"GPUs": self.gpus_milli, **self.models_milli}
+        limits = [
+            f"{k} {from_thousandths(milli)}" for k, milli in gpus.items() if milli is not None
+        ]
+        times = {"longest": self.duration, "idle": self.idle}
+        limits += [f"{name} {show_duration(seconds)}" for name, seconds in times.items() if seconds]
+        limits += [] if self.priority is None else [f"priority {self.priority}"]
+        return ", ".join(limits) or "no limits"
+
+
+class Ceiling(NamedTuple):
+    """A limit on GPUs at once, of one model or of all."""
+
+    account: Account
+    model: str | None
+    limit: int
+    held: int
+
+    def is_passed_by(self, wanted: Iterable[tuple[Model, int]]) -> bool:
+        more = _of_model(wanted, self.model)
+        return more > 0 and self.held + more > self.limit
+
+    def __str__(self) -> str:
+        kind = f" of model {self.model}" if self.model else ""
+        gpus = f"{from_thousandths(self.limit)} GPU{'' if self.limit == WHOLE else 's'}{kind}"
+        held = f", and holds {from_thousandths(self.held)}" if self.held else ""
+        return f"{' '.join(self.account)} has a quota of {gpus} at once{held}"
+
+
+class Quotas:
+    def __init__(self) -> None:
+        self.given: dict[Account, Quota] = {}
+        self.members: dict[str, frozenset[str]] = {}  # any other project is open to all
+        self._held: dict[Account, dict[tuple[Model, bool], int]] = {}  # by model and preemptible
+
+    def count(self, claim: Claim, sign: int) -> None:
+        for account in _accounts(claim.owner, claim.project):
+            held = self._held.setdefault(account, {})
+            for gpu in claim.gpus:
+                key = gpu.model, claim.preemptible
+                held[key] = held.get(key, 0) + sign * claim.share_milli
+            if sign < 0 and not any(held.values()):
+                del self._held[account]
+
+    def held(self, account: Account, *, preemptible_too: bool) -> list[tuple[Model, int]]:
+        held = self._held.get(account, {}).items()
+        return [(model, milli) for (model, yields), milli in held if preemptible_too or not yields]
+
+    def over(self, owner: str, project: str | None) -> Iterator[tuple[Account, Quota]]:
+        """The quotas in force for such a claim."""
+        for account in _accounts(owner, project) if self.given else ():
+            own, default = self.given.get(account), self.given.get((account[0], DEFAULT))
+            if quota := _filled(own, default) if own and default else own or default:
+                yield account, quota
+
+    def ceilings(self, owner: str, project: str | None, preemptible: bool) -> list[Ceiling]:
+        """What its owner holds preemptibly never keeps an ordinary claim out."""
+        found = []
+        for account, quota in self.over(owner, project):
+            held = self.held(account, preemptible_too=preemptible)
+            for model, limit in [(None, quota.gpus_milli), *quota.models_milli.items()]:
+                if limit is not None:
+                    found.append(Ceiling(account, model, limit, _of_model(held, model)))
+        return found
+
+    def shortest(
+        self, limit: Literal["duration", "idle"], owner: str, project: str | None
+    ) -> float | None:
+        limits = (getattr(quota, limit) for _, quota in self.over(owner, project))
+        return min(filter(None, limits), default=None)
+
+
+def _accounts(owner: str, project: str | None) -> tuple[Account, ...]:
+    return (("user", owner), ("project", project)) if project else (("user", owner),)
+
+
+def _of_model(amounts: Iterable[tuple[Model, int]], name: str | None) -> int:
+    return sum(milli for model, milli in amounts if name is None or is_called(model, name))
+
+
+def _filled(own: Quota, default: Quota) -> Quota:
+    given = {f: value for f in own.__struct_fields__ if (value := getattr(own, f)) is not None}
+    return replace(default, **given | {"models_milli": default.models_milli | own.models_milli})
