@@ -8,6 +8,7 @@ import re
 import sys
 from collections.abc import Iterable, Mapping
 from decimal import ROUND_HALF_UP, Decimal
+from functools import lru_cache
 from typing import Literal
 
 import msgspec
@@ -46,9 +47,12 @@ def parse_attributes(text: str) -> dict[str, Value]:
 
 
 def from_wire(wire: Mapping[str, Value]) -> tuple[Resource, ...]:
-    return _combined(
-        _resource(key.strip(), str(value).strip(), ANYONE) for key, value in wire.items()
-    )
+    return _from_pairs(tuple((key, str(value)) for key, value in wire.items()))
+
+
+@lru_cache(maxsize=256)  # a request is read once to check it, and again to decide it
+def _from_pairs(pairs: tuple[tuple[str, str], ...]) -> tuple[Resource, ...]:
+    return _combined(_resource(key.strip(), value.strip(), ANYONE) for key, value in pairs)
 
 
 def to_wire(resources: Iterable[Resource]) -> dict[str, Value]:

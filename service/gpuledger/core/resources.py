@@ -97,6 +97,16 @@ class Booked:
                 free[pool.name] += max(0, pool.size - self._amounts.get((pool.name, pool.role), 0))
         return free["cpus"], free["mem"]
 
+    def has_plenty(self, has: Iterable[Resource], wants: Iterable[Resource]) -> bool:
+        """The usual case, made quick: plain amounts, none set aside, and enough of each."""
+        free = {}
+        for pool in has:
+            if pool.role != ANYONE:
+                return False
+            if pool.milli is not None:
+                free[pool.name] = pool.milli - self._amounts.get((pool.name, ANYONE), 0)
+        return all(want.milli and want.milli <= free.get(want.name, 0) for want in wants)
+
 
 def grant(
     has: Sequence[Resource],

@@ -52,7 +52,7 @@ class State:
         self.node_sizes: Counter[tuple[Model, int, int | None]] = Counter()  # cards, and memory
         self.sizes: dict[str, dict[Model, tuple[int, int | None]]] = {}
         self.mixed_nodes: dict[str, None] = {}  # those with several models
-        self.booked: dict[str, Booked] = {}  # by node
+        self._booked: dict[str, Booked] = {}  # by node
         self.preemptible: dict[str, dict[str, None]] = {}  # by node
         self.tokens_by_hash: dict[str, Token] = {}
         self._sliced: dict[str, dict[str, None]] = {}  # UUID -> the claims on its MIG slices
@@ -191,6 +191,9 @@ class State:
     def claims_on(self, node: str) -> list[Claim]:
         return [self.claims[claim] for claim in self.on_node.get(node, ())]
 
+    def booked_on(self, node: str) -> Booked:
+        return self._booked.get(node, _UNBOOKED)
+
     def holders_of(self, uuid: str) -> list[Claim]:
         return [self.claims[claim] for claim in self.holders.get(uuid, ())]
 
@@ -265,7 +268,7 @@ class State:
             for gpu in node.gpus
             if (free := self.free_milli(gpu.uuid)) > 0 and not self.why_withheld(node, gpu)
         ]
-        cpus, mem = self.booked.get(node.name, _UNBOOKED).free_cpus_and_mem(node.resources)
+        cpus, mem = self.booked_on(node.name).free_cpus_and_mem(node.resources)
         return entry(self.sizes[node.name], offers, cpus, mem)
 
     def _join_task(self, claim: Claim) -> None:
@@ -279,7 +282,7 @@ class State:
     def _count(self, claim: Claim, sign: int) -> None:
         self.quotas.count(claim, sign)
         if claim.resources:
-            self.booked.setdefault(claim.node, Booked()).count(claim.resources, sign)
+            self._booked.setdefault(claim.node, Booked()).count(claim.resources, sign)
         if claim.node in self.nodes:
             self._changed([claim.node])
 

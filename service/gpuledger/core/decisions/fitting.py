@@ -57,12 +57,10 @@ class Fitting:
                 offers = [
                     o for o in stock.nodes[name].offers if o[1] == room and o[0].model == model
                 ]
-                if seat := self._seat(state.nodes[name], offers, self.taken(name), linked=True):
+                if seat := self._seat(state.nodes[name], offers):
                     yield seat
         for name in last_resorts:
-            if seat := self._seat(
-                state.nodes[name], self.offers(name), self.taken(name), linked=True
-            ):
+            if seat := self._seat(state.nodes[name], self.offers(name)):
                 yield seat
 
     def seat_without(self, name: str, gone: Collection[Claim]) -> Seat | None:
@@ -105,8 +103,7 @@ class Fitting:
         return self.state.why_withheld(node, gpu)
 
     def taken(self, name: str) -> list[Resource]:
-        booked = self.demand.resources and self.state.booked.get(name)
-        return booked.taken() if booked else []
+        return self.state.booked_on(name).taken() if self.demand.resources else []
 
     def share_of(self, gpu: Gpu) -> int | None:
         """None for a GPU that it cannot use."""
@@ -162,16 +159,24 @@ class Fitting:
         return all(grammar.matches(node.attributes.get(k), v) for k, v in self.demand.attributes)
 
     def _seat(
-        self, node: Node, offers: list[Offer], taken: list[Resource], linked: bool = False
+        self, node: Node, offers: list[Offer], taken: list[Resource] | None = None
     ) -> Seat | None:
+        """With `taken` it is a question of what if, for which any GPUs will do."""
         demand = self.demand
         if demand.attributes and not self.selects(node):
             return None
-        if (resources := self.resources_on(node, taken) if demand.resources else ()) is None:
+        resources = self._resources_now(node) if taken is None else self.resources_on(node, taken)
+        if resources is None:
             return None
-        if (gpus := self.gpus_among(node, offers, linked)) is None:
+        if (gpus := self.gpus_among(node, offers, linked=taken is None)) is None:
             return None
         return Seat(node.name, tuple(gpus), (gpus and self.share_of(gpus[0])) or WHOLE, resources)
+
+    def _resources_now(self, node: Node) -> tuple[Resource, ...] | None:
+        wants = self.demand.resources
+        if not wants or self.state.booked_on(node.name).has_plenty(node.resources, wants):
+            return wants
+        return self.resources_on(node, self.taken(node.name))
 
     def _nodes_with_room(self) -> int:
         """At the most. It spares a gang that cannot start from trying every node."""

@@ -2,6 +2,7 @@
 
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Mapping
+from functools import cache
 from itertools import accumulate
 from math import sqrt
 from typing import Protocol
@@ -54,6 +55,7 @@ class LeastWaste:
         self._mem_strands = _Stranding((s.mem / _milli(s), p) for s, p in chances)
         self._part_waste = _part_waste(chances)
         self._scarcity = _scarcity(chances, supply)
+        self._waste = cache(self._waste_of)  # the search drops us before this grows large
 
     def part_cost(self, model: Model, room: int, share_milli: int) -> float:
         waste = self._part_waste
@@ -71,7 +73,7 @@ class LeastWaste:
         scarce = self._scarcity.get(lot.model, 0) * _milli(shape)
         return after - self._waste(lot.whole, lot.parts, lot.cpus, lot.mem) + scarce
 
-    def _waste(self, whole: int, parts: int, cpus: int, mem: int) -> float:
+    def _waste_of(self, whole: int, parts: int, cpus: int, mem: int) -> float:
         usable = (whole + parts / 2) * WHOLE
         if not usable:
             return 0
