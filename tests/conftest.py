@@ -8,7 +8,7 @@ from functools import cache
 from pathlib import Path
 
 import pytest
-from hypothesis import settings
+from hypothesis import Phase, settings
 
 from gpuledger.agent.cgroups import files
 from harness import alibaba, postgres
@@ -18,7 +18,10 @@ from tests.support.machine import Machine
 
 EXCUSED_IN_CI = {"gpu", "shared"}
 
-settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+# Shrinking a state machine's failure can take minutes, which CI does not have.
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, phases=[Phase.generate]
+)
 settings.load_profile("seeded")
 
 if (tools := Path(__file__).parents[1] / ".tools" / "docker").is_dir():

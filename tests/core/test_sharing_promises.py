@@ -236,13 +236,15 @@ class BusyFleet(RuleBasedStateMachine):
         ledger, old = self.ledger, set(self.judge.waiting)
         for turn in count():
             still = [self.judge.waiting[claim] for claim in old & self.judge.waiting.keys()]
+            # Beyond its quota a claim only borrows what nobody else wants.
+            still = [w for w in still if not (w.demand.preemptible and self.judge.is_limited(w))]
             if not still:
                 return
             assert turn < 60 * (len(old) + 1), [
                 ledger.why(ledger.state.live(w.claim)) for w in still
             ]
             priority = min(waiter.demand.priority for waiter in still)
-            while len(self.judge.waiting) < len(still) + 2:
+            while len(self.judge.waiting.keys() - old) < 2:
                 newcomer = Caller(f"new-{ledger.state.position}", "user")
                 ledger.reserve(newcomer, gpus=1, priority=priority, duration=900, wait=True)
             self.start_all()
@@ -253,4 +255,4 @@ class BusyFleet(RuleBasedStateMachine):
 
 
 TestSharingKeepsItsPromises = BusyFleet.TestCase
-TestSharingKeepsItsPromises.settings = settings(max_examples=60, stateful_step_count=30)
+TestSharingKeepsItsPromises.settings = settings(max_examples=200, stateful_step_count=40)

@@ -45,8 +45,11 @@ class Ledger:
         """Until the queue has no move left to make."""
         plan = self.state.plan
         plan.sweep_is_due = True
-        while self.state.queue.waiting and (plan.sweep or plan.sweep_is_due):
+        for _ in range(5000):
+            if not (self.state.queue.waiting and (plan.sweep or plan.sweep_is_due)):
+                return
             self.do(cmd.ServeQueue(SYSTEM, GRACE, sweep=True))
+        raise AssertionError("the queue never comes to rest")
 
     def write(self, *facts, caller=ADMIN):
         entries = [entry for _, entry in chain.seal(self.fold.head, facts, caller, self.now)]

@@ -108,3 +108,13 @@ def test_all_of_one_users_like_claims_get_their_victims_at_once(ledger):
     for _ in range(3):
         ledger.join(gpus=1)
     assert ledger.state_of(*held).count("releasing") == 3
+
+
+@pytest.mark.parametrize(("quota", "victims"), [(None, 3), (2, 1)])
+def test_like_claims_take_no_more_victims_than_they_can_use(ledger, quota, victims):
+    ledger.node("n2")
+    ledger.quota("alice", gpus=quota)
+    held = [yielding(ledger, gpus=2) for _ in range(4)]
+    for _ in range(5):
+        ledger.join(gpus=1)
+    assert ledger.state_of(*held).count("releasing") == victims

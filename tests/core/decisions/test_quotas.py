@@ -5,7 +5,7 @@ import pytest
 from gpuledger.core import commands as cmd
 from gpuledger.core import errors
 from gpuledger.core import requests as rq
-from tests.support.ledger import ADMIN, ALICE, BOB, Ledger
+from tests.support.ledger import ADMIN, ALICE, BOB, Ledger, cards
 
 
 @pytest.fixture
@@ -52,6 +52,15 @@ def test_a_mixed_gang_keeps_within_a_models_quota_and_is_not_refused_for_it(ledg
     assert ledger.join(gpus=2, nodes=2, mixed_models=True).state == "reserved"
 
 
+def test_a_mixed_claim_takes_of_each_model_what_its_quota_allows(ledger):
+    ledger.node("both", [*cards("GPU-0", "GPU-1"), {"uuid": "GPU-2", "minor": 2, "model": "T4"}])
+    ledger.quota("alice", models={"a100": 1})
+    claim = ledger.join(gpus=2, node="both", mixed_models=True)
+    assert sorted(gpu.model for gpu in claim.gpus) == ["A100", "T4"]
+    with pytest.raises(errors.Impossible, match="quota of 1 GPU of model a100"):
+        ledger.join(gpus=3, node="both", mixed_models=True)
+
+
 def test_a_project_shares_one_quota_among_its_members_only(ledger):
     ledger.quota("vision", "project", gpus=2)
     members(ledger, add=("alice", "bob"))
@@ -76,12 +85,12 @@ def test_the_default_fills_in_what_a_users_own_quota_leaves_out(ledger):
 
 def test_the_longest_hold_ends_a_claim_that_named_no_end_and_stops_extensions(ledger):
     ledger.quota("alice", duration=7200)
-    with pytest.raises(errors.Forbidden, match="hold of 2h at most"):
+    with pytest.raises(errors.Forbidden, match="hold of 2h00m at most"):
         ledger.reserve(gpus=1, duration=7201)
     assert ledger.enforce(ledger.reserve(gpus=1)).expires_at == ledger.now + timedelta(hours=2)
     claim = ledger.reserve(gpus=1, duration=3600)
     ledger.wait(minutes=30)
-    with pytest.raises(errors.Forbidden, match="2h in all"):
+    with pytest.raises(errors.Forbidden, match="2h00m in all"):
         ledger.do(cmd.Extend(ALICE, claim.id, rq.ExtendRequest(7000)))
 
 

@@ -23,6 +23,9 @@ class Seat(NamedTuple):
     share_milli: int
     resources: tuple[Resource, ...]
 
+    def leaves(self, offers: list[Offer]) -> list[Offer]:
+        return [(g, free - self.share_milli if g in self.gpus else free) for g, free in offers]
+
 
 class Fitting:
     def __init__(
@@ -38,6 +41,8 @@ class Fitting:
         teams: dict[Model, dict[str, Seat]] = {}
         for seat in filter(allows, self.seats()):
             team = teams.setdefault(self.team_of(seat), {})
+            if demand.mixed_models and self.ceiling_on_seats([*team.values(), seat]):
+                continue
             team.setdefault(seat.node, seat)
             if len(team) == demand.nodes:
                 return list(team.values())
@@ -65,12 +70,19 @@ class Fitting:
 
     def seat_without(self, name: str, gone: Collection[Claim]) -> Seat | None:
         """On this node, if these claims of it had ended."""
+        return next(self.seats_without(name, gone), None)
+
+    def seats_without(self, name: str, gone: Collection[Claim]) -> Iterator[Seat]:
+        """The same for one such claim after another. For those with no GPUs there may be no end."""
         node, ids = self.state.nodes[name], {claim.id for claim in gone}
         if name not in self.state.stock().nodes:
-            return None
+            return
         stay = (claim for claim in self.state.claims_on(name) if claim.id not in ids)
         taken = [r for claim in stay for r in claim.resources] if self.demand.resources else []
-        return self._seat(node, self.offers(name, gone), taken)
+        offers = self.offers(name, gone)
+        while seat := self._seat(node, offers, taken):
+            yield seat
+            offers, taken = seat.leaves(offers), [*taken, *seat.resources]
 
     def could_serve(self, name: str) -> Seat | None:
         """On this node as it is, once all its claims have ended."""
@@ -117,13 +129,19 @@ class Fitting:
         return demand.share_of(gpu.model, gpu.memory_mib)
 
     def is_within_quota(self, kind: Kind) -> bool:
-        return self.ceiling_on([kind] * self.demand.count) is None
-
-    def ceiling_on(self, kinds: Iterable[Kind]) -> Ceiling | None:
-        """The quota that it would pass, with these GPUs on each of its nodes."""
         demand = self.demand
-        wanted = [(kind[0], (demand.share_of(*kind) or 0) * demand.nodes) for kind in kinds]
-        return next((ceiling for ceiling in self.ceilings if ceiling.is_passed_by(wanted)), None)
+        return not self.ceiling_on(kind, 1 if demand.mixed_models else demand.count * demand.nodes)
+
+    def ceiling_on(self, kind: Kind, count: int) -> Ceiling | None:
+        """The quota that it would pass with so many such GPUs."""
+        return self._passed_by([(kind[0], (self.demand.share_of(*kind) or 0) * count)])
+
+    def ceiling_on_gpus(self, gpus: Iterable[Gpu]) -> Ceiling | None:
+        share_of = self.demand.share_of
+        return self._passed_by([(g.model, share_of(g.model, g.memory_mib) or 0) for g in gpus])
+
+    def ceiling_on_seats(self, seats: Iterable[Seat]) -> Ceiling | None:
+        return self.ceiling_on_gpus(g for s in seats for g in s.gpus) if self.ceilings else None
 
     def team_of(self, seat: Seat) -> Model:
         """A gang's seats are all of one model."""
@@ -139,12 +157,14 @@ class Fitting:
         if len(usable) < count or not count:
             return None if count else ()
         if demand.uuids:
-            over = self.ceilings and self.ceiling_on((gpu.model, gpu.memory_mib) for gpu in usable)
+            over = self.ceilings and self.ceiling_on_gpus(usable)
             return None if over else sorted(usable, key=lambda gpu: demand.uuids.index(gpu.uuid))
         groups: Iterable[list[Gpu]] = [usable]
         if node.name in self.state.mixed_nodes:
             alike = ([g for g in usable if g.model == m] for m in self.state.sizes[node.name])
             groups = chain(alike, groups if demand.mixed_models else ())
+        if demand.mixed_models and self.ceilings:
+            groups = map(self._within_quota, groups)
         for group in groups:
             if len(group) >= count:
                 return _chosen(group, demand, node.links if linked else {})
@@ -157,6 +177,18 @@ class Fitting:
 
     def selects(self, node: Node) -> bool:
         return all(grammar.matches(node.attributes.get(k), v) for k, v in self.demand.attributes)
+
+    def _passed_by(self, wanted: list[tuple[Model, int]]) -> Ceiling | None:
+        return next((ceiling for ceiling in self.ceilings if ceiling.is_passed_by(wanted)), None)
+
+    def _within_quota(self, gpus: list[Gpu]) -> list[Gpu]:
+        """Those from which any choice will do."""
+        if len({gpu.model for gpu in gpus}) == 1:
+            return [] if self.ceiling_on_gpus(gpus[: self.demand.count]) else gpus
+        allowed: list[Gpu] = []
+        for gpu in gpus:
+            allowed += [] if self.ceiling_on_gpus([*allowed, gpu]) else [gpu]
+        return allowed
 
     def _seat(
         self, node: Node, offers: list[Offer], taken: list[Resource] | None = None

@@ -39,19 +39,22 @@ def nodes_to_keep(fitting: Fitting, waiter: Waiter) -> tuple[str, ...]:
         closeness[seat.node] = _closeness(state, waiter, seat.node)
     if len(closeness) < demand.nodes:
         return ()  # it cannot start until the fleet heals, so it holds nobody up
-    return tuple(sorted(closeness, key=lambda name: -closeness[name])[:wanted])
+    closest = sorted(closeness, key=lambda name: -closeness[name])[:wanted]
+    return tuple(dict.fromkeys([*closest, *being_cleared(state, waiter)]))
+
+
+def being_cleared(state: State, waiter: Waiter) -> list[str]:
+    """The nodes on which its line's victims are ending."""
+    line, kept = state.queue.lines[waiter.line], state.plan.kept.get(waiter.line, ())
+    return [name for name in kept if any(c.yields_to in line for c in state.claims_on(name))]
 
 
 def can_spare(state: State, keeper: Waiter, seat: Seat) -> bool:
     """Whether the seat takes nothing that the keeper needs."""
     fitting, node = Fitting(state, keeper.claim.owner, keeper.demand), state.nodes[seat.node]
-    if any(map(fitting.share_of, seat.gpus)):
-        left = [
-            (gpu, free - seat.share_milli if gpu in seat.gpus else free)
-            for gpu, free in fitting.offers(seat.node)
-        ]
-        if fitting.gpus_among(node, left) is None:
-            return False
+    left = seat.leaves(fitting.offers(seat.node))
+    if any(map(fitting.share_of, seat.gpus)) and fitting.gpus_among(node, left) is None:
+        return False
     if {want.name for want in keeper.demand.resources} & {r.name for r in seat.resources}:
         return fitting.resources_on(node, [*fitting.taken(seat.node), *seat.resources]) is not None
     return True

@@ -1,7 +1,8 @@
 """Making room for a waiter by ending the fewest preemptible claims."""
 
 from bisect import insort
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Mapping
 from datetime import timedelta
 from itertools import combinations, islice
 from typing import NamedTuple
@@ -14,8 +15,10 @@ from gpuledger.core.decisions.turn import Turn
 from gpuledger.core.demand import Model
 from gpuledger.core.events import Fact
 from gpuledger.core.records import Claim
+from gpuledger.core.scheduling.queue import Waiter
 
 MAX_TRIES = 300  # sets of victims on one node: all there are among 8 claims
+AT_ONCE = 64  # claims of one line whose victims may be in their grace period together
 
 # How many claims end. Among equals, spare those within their quota, then the higher priority.
 Cost = tuple[int, bool, int]
@@ -28,14 +31,18 @@ class Clearing(NamedTuple):
     victims: list[Claim]
 
 
-def clearings(turn: Turn) -> list[Clearing]:
-    """The cheapest way to a seat on each of as many nodes as it needs, or none."""
+def clearings(turn: Turn, promised: Mapping[str, int] = {}) -> list[Clearing]:
+    """The cheapest way to a seat on each of as many nodes as it needs, or none.
+
+    Seats that are `promised` on a node, to those before it in its line, do not count.
+    """
     wanted, teams = turn.demand.nodes, dict[Model, list[Clearing]]()
     best: list[Clearing] = []
     for least, name in sorted(_prospects(turn), key=lambda prospect: prospect[0]):
         if best and best[-1].cost <= least:
             break
-        if (clearing := _clear(turn, name)) and not any(turn.in_the_way_of(clearing.seat)):
+        clearing = _clear(turn, name, promised.get(name, 0))
+        if clearing and not any(turn.in_the_way_of(clearing.seat)):
             team = teams.setdefault(turn.fitting.team_of(clearing.seat), [])
             insort(team, clearing, key=lambda each: each.cost)
             if len(team) >= wanted and (not best or _costs(team[:wanted]) < _costs(best)):
@@ -43,11 +50,31 @@ def clearings(turn: Turn) -> list[Clearing]:
     return best
 
 
-def evict(turn: Turn, found: list[Clearing], grace: float) -> list[Fact]:
+def for_the_next_in_line(
+    turn: Turn, first: Waiter, kept: tuple[str, ...]
+) -> tuple[Claim, list[Clearing]] | None:
+    """Or else one user's many like claims would each sit out a grace period in turn."""
+    state, fitting = turn.state, turn.fitting
+    line = list(islice(state.queue.lines[first.line], AT_ONCE))
+    if len(line) == 1 or turn.demand.nodes > 1:
+        return None
+    coming: list[Seat] = []
+    for name in kept:
+        going, _ = _candidates(turn, name)
+        coming += islice(fitting.seats_without(name, going), len(line))
+    if len(coming) >= len(line):
+        return None
+    found = clearings(turn, Counter(seat.node for seat in coming))
+    if not found or fitting.ceiling_on_seats([*coming, found[0].seat]):
+        return None
+    return state.queue.waiting[line[len(coming)]].claim, found
+
+
+def evict(turn: Turn, by: Claim, found: list[Clearing], grace: float) -> list[Fact]:
     """A gang is of no use in part, so all of it goes."""
-    state, by = turn.state, turn.asker
+    state = turn.state
     victims = {m.id: m for each in found for victim in each.victims for m in state.gang_of(victim)}
-    note = f"for claim {by.claim} of {by.owner}"
+    note = f"for claim {by.id} of {by.owner}"
     facts: list[Fact] = []
     for victim in victims.values():
         if victim.state == "reserved":  # nothing has started in it
@@ -55,7 +82,7 @@ def evict(turn: Turn, found: list[Clearing], grace: float) -> list[Fact]:
         elif victim.state == "assigned":
             until = turn.now + timedelta(seconds=grace)
             end = None if victim.supervisor else min(until, victim.expires_at or until)
-            facts.append(ev.ClaimReleasing(victim.id, "preempted", note, by.claim, end))
+            facts.append(ev.ClaimReleasing(victim.id, "preempted", note, by.id, end))
     return facts
 
 
@@ -89,7 +116,7 @@ def _candidates(turn: Turn, name: str) -> tuple[list[Claim], list[Claim]]:
     return going, yielding
 
 
-def _clear(turn: Turn, name: str) -> Clearing | None:
+def _clear(turn: Turn, name: str, promised: int) -> Clearing | None:
     going, yielding = _candidates(turn, name)
     sizes = {claim.id: len(turn.state.gang_of(claim)) for claim in yielding}
 
@@ -97,7 +124,7 @@ def _clear(turn: Turn, name: str) -> Clearing | None:
         return (sum(sizes[v.id] for v in victims), *max(map(_worth, victims))) if victims else _FREE
 
     def tried(victims: list[Claim]) -> Clearing | None:
-        seat = turn.fitting.seat_without(name, going + victims)
+        seat = next(islice(turn.fitting.seats_without(name, going + victims), promised, None), None)
         return Clearing(cost(victims), seat, victims) if seat else None
 
     if best := tried([]):

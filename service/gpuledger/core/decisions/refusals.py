@@ -10,7 +10,7 @@ from gpuledger.core.decisions.fitting import Fitting
 from gpuledger.core.decisions.turn import Turn
 from gpuledger.core.demand import Demand, Model
 from gpuledger.core.errors import Forbidden, Impossible, NoRoom, OverQuota, Refusal
-from gpuledger.core.fields import MAX_WAITING
+from gpuledger.core.fields import MAX_WAITING, WHOLE
 from gpuledger.core.records import Gpu, Node
 from gpuledger.core.resources import Resource, grant
 from gpuledger.core.scheduling.quotas import Ceiling
@@ -56,13 +56,31 @@ def ceiling_in_the_way(fitting: Fitting) -> Ceiling | None:
     if not fitting.ceilings or (demand.node and demand.node not in state.nodes):
         return None
     if demand.uuids:
-        return fitting.ceiling_on((gpu.model, gpu.memory_mib) for gpu in _named(state, demand))
+        return fitting.ceiling_on_gpus(_named(state, demand))
+    sizes = [size for size in _sizes(state, demand) if demand.share_of(size[0], size[2])]
+    if demand.mixed_models:
+        return _ceiling_on_any_mix(fitting, sizes)
     ceilings = [
-        fitting.ceiling_on([(model, memory_mib)] * demand.count)
-        for model, cards, memory_mib in _sizes(state, demand)
-        if demand.share_of(model, memory_mib) and (cards >= demand.count or demand.mixed_models)
+        fitting.ceiling_on((model, memory_mib), demand.count * demand.nodes)
+        for model, cards, memory_mib in sizes
+        if cards >= demand.count
     ]
     return ceilings[0] if ceilings and all(ceilings) else None
+
+
+def _ceiling_on_any_mix(fitting: Fitting, sizes: list[Size]) -> Ceiling | None:
+    """Take all that the quotas allow of one model after another, and see if it is enough."""
+    demand, taken, blocking = fitting.demand, list[tuple[Model, int]](), None
+    missing = demand.count * demand.nodes
+    for model, (_, cards, memory_mib) in {size[0]: size for size in sizes}.items():
+        share = demand.share_of(model, memory_mib) or WHOLE
+        count = min(missing, cards if demand.node else fitting.state.supply[model])
+        for ceiling in fitting.ceilings:
+            if ceiling.covers(model) and (room := ceiling.room_after(taken) // share) < count:
+                count, blocking = room, ceiling
+        taken.append((model, count * share))
+        missing -= count
+    return blocking if missing else None
 
 
 def not_now(turn: Turn) -> Refusal:

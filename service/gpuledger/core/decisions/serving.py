@@ -6,6 +6,7 @@ the sweep does the dearer work of choosing victims, and of choosing anew which n
 """
 
 from collections import deque
+from collections.abc import Iterable
 from datetime import datetime
 from itertools import islice
 
@@ -42,7 +43,8 @@ def _offer(state: State, command: cmd.ServeQueue, now: datetime) -> list[Fact]:
     lines = deque((waiter.line, False) for waiter in front)
     if (newcomer := queue.waiting.get(plan.newcomer or "")) and newcomer not in front:
         # It keeps a node from now on. Whether it fits is for the sweep to say, in its turn.
-        _settle(Turn.of(state, queue.first(newcomer.line), now), queue.first(newcomer.line))
+        first = queue.first(newcomer.line)
+        plan.keep(first.line, _to_keep(Turn.of(state, first, now), first))
     plan.newcomer = None
     while lines:
         if facts := _examine(state, lines, command, now, thorough=False):
@@ -96,27 +98,33 @@ def _move(turn: Turn, waiter: Waiter, grace: float, thorough: bool) -> list[Fact
             refusals.check_possible(state, claim.owner, waiter.demand)
     except Refusal as refusal:  # the fleet or a quota has changed since it was queued
         return [ev.ClaimCancelled(claim.id, "never_fits", str(refusal))]
-    if turn.borrows or not _settle(turn, waiter, thorough):
+    if turn.borrows:
         return []
-    if thorough and state.preemptible and (found := preemption.clearings(turn)):
-        cleared = dict.fromkeys(each.seat.node for each in found)
-        before = dict.fromkeys(state.plan.kept[waiter.line] if waiter.promotions else ())
-        state.plan.keep(waiter.line, tuple(cleared | before))
-        if facts := preemption.evict(turn, found, grace):
-            return facts
-    return [ev.ClaimPromoted(claim.id)] if _has_waited_enough(state, waiter) else []
+    # The plan is told once: letting go of a node, even for a moment, calls for another sweep.
+    kept, facts = _to_keep(turn, waiter, thorough), []
+    if kept and thorough and state.preemptible and (found := preemption.clearings(turn)):
+        others = kept if waiter.promotions else keeping.being_cleared(state, waiter)
+        kept = _joined(found, others)
+        if not (facts := preemption.evict(turn, claim, found, grace)):
+            next_claim, found = preemption.for_the_next_in_line(turn, waiter, kept) or (claim, [])
+            if facts := preemption.evict(turn, next_claim, found, grace):
+                kept = _joined(found, kept)
+    state.plan.keep(waiter.line, kept)
+    if kept and not facts and _has_waited_enough(state, waiter):
+        return [ev.ClaimPromoted(claim.id)]
+    return facts
 
 
-def _settle(turn: Turn, waiter: Waiter, thorough: bool = False) -> bool:
-    """Have a waiter that cannot start keep its nodes. False if it is not for want of room."""
-    plan, line = turn.state.plan, waiter.line
-    kept = plan.kept.get(line, ())
+def _to_keep(turn: Turn, waiter: Waiter, thorough: bool = False) -> tuple[str, ...]:
+    """The nodes for a waiter that cannot start. None if it is not for want of room."""
     if refusals.ceiling_in_the_way(turn.fitting):
-        kept = ()
-    elif thorough or not kept:
-        kept = keeping.nodes_to_keep(turn.fitting, waiter)
-    plan.keep(line, kept)
-    return bool(kept)
+        return ()
+    kept = turn.state.plan.kept.get(waiter.line, ())
+    return keeping.nodes_to_keep(turn.fitting, waiter) if thorough or not kept else kept
+
+
+def _joined(found: list[preemption.Clearing], nodes: Iterable[str]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys([*(each.seat.node for each in found), *nodes]))
 
 
 def _has_waited_enough(state: State, waiter: Waiter) -> bool:

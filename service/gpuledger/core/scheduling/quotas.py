@@ -49,6 +49,12 @@ class Ceiling(NamedTuple):
         more = _of_model(wanted, self.model)
         return more > 0 and self.held + more > self.limit
 
+    def covers(self, model: Model) -> bool:
+        return self.model is None or is_called(model, self.model)
+
+    def room_after(self, taken: Iterable[tuple[Model, int]]) -> int:
+        return max(0, self.limit - self.held - _of_model(taken, self.model))
+
     def __str__(self) -> str:
         kind = f" of model {self.model}" if self.model else ""
         gpus = f"{from_thousandths(self.limit)} GPU{'' if self.limit == WHOLE else 's'}{kind}"
