@@ -104,3 +104,27 @@ def test_a_gpu_on_which_a_process_remains_is_never_free_in_between(machine, squa
     position = machine.released(job.claim)["position"]
     then = machine.admin.get(f"/v1/status?at={position}", dict)
     assert then["nodes"][0]["gpus"][0]["state"] == "withheld"
+
+
+def test_an_idle_claim_is_listed_and_where_a_quota_says_so_warned_and_taken_back(machine, driver):
+    driver.set(1, percent=None)
+    idle, unknown = machine.job("--gpu-ids", "0"), machine.job("--gpu-ids", "1")
+
+    def listed():
+        return json.loads(machine.cli("status", "--idle", "1s", "--json").stdout)
+
+    found = until(lambda: (now := listed())["claims"] and now)
+    assert ([c["id"] for c in found["claims"]], found["unknown"]) == ([idle.claim], [unknown.claim])
+    machine.as_admin("quota", "set", "--user", "*", "--idle", "1s")
+    assert "its GPUs have been idle for" in idle.wrapper.stderr.readline()
+    assert "was taken back" in idle.wrapper.stderr.readline()
+    assert machine.released(idle.claim)["release_reason"] == "idle"
+    assert unknown.finish() == 0
+
+
+def test_a_share_that_overruns_its_memory_is_recorded_and_told_and_not_killed(machine, driver):
+    job = machine.job("--gpu-memory", "10G")
+    driver.set(0, processes=f"{job.process.pid} 12000 70")
+    assert "12,000 MiB of GPU memory, over its 10,240 MiB" in job.wrapper.stderr.readline()
+    assert [incident["kind"] for incident in machine.events("claim.incident")] == ["overrun"]
+    assert job.finish() == 0

@@ -11,6 +11,7 @@ from gpuledger.server.writer import Writer
 
 ABANDONED_SECONDS = 60.0
 TICK_SECONDS = 0.1
+FROZEN_SECONDS = 6
 SWEEP_SECONDS = 0.01  # of each tick, at most, go to a sweep that finds nothing to do
 RESWEEP_SECONDS = 5  # time alone changes the order, and what may backfill
 ABANDONED_AT_ONCE = 200
@@ -36,7 +37,7 @@ class QueueKeeper:
             await self._sweep()
             began = monotonic()
             await asyncio.sleep(TICK_SECONDS)
-            if monotonic() - began > ABANDONED_SECONDS / 10:  # frozen, we could hear nobody
+            if monotonic() - began > FROZEN_SECONDS:  # we could hear nobody
                 self._asked = dict.fromkeys(self._asked, monotonic())
             if gone := list(islice(self._unasked(), ABANDONED_AT_ONCE)):
                 self._writer.submit(Abandon(SYSTEM, gone))
