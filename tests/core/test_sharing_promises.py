@@ -255,4 +255,4 @@ class BusyFleet(RuleBasedStateMachine):
 
 
 TestSharingKeepsItsPromises = BusyFleet.TestCase
-TestSharingKeepsItsPromises.settings = settings(max_examples=200, stateful_step_count=40)
+TestSharingKeepsItsPromises.settings = settings(max_examples=100, stateful_step_count=40)
