@@ -19,7 +19,7 @@ from gpuledger.core.times import parse_duration
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 
 
-def _address(text: str) -> tuple[str, int]:
+def address(text: str) -> tuple[str, int]:
     found = re.fullmatch(r"(?:(?:\[(.+)\]|([^:]*)):)?([0-9]{1,5})", text.strip())
     if not found or int(found[3]) > 65535:
         raise Invalid(f"{text!r} is not HOST:PORT, such as {places.DEFAULT_LISTEN} or [::1]:7420")
@@ -57,7 +57,7 @@ _service = options.together(
     setting(
         "--listen",
         metavar="HOST:PORT",
-        type=parsed_by(_address),
+        type=parsed_by(address),
         default=places.DEFAULT_LISTEN,
         show_default=True,
     ),

@@ -7,6 +7,8 @@ import resource
 import signal
 from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import AsyncExitStack
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import click
@@ -59,8 +61,24 @@ async def up(stack: AsyncExitStack, settings: Settings) -> list[Failure]:
     running = await stack.enter_async_context(agent_app.running(prepared.node, service.private))
     failures = [service.failure, running.failure]
     await _unless_failed(running.in_step.wait(), failures)
-    welcome.print_welcome(prepared, service.url, service.database, settings["data_dir"])
+    link = service.links.new(service.url)
+    welcome.print_welcome(prepared, service.url, link, service.database, settings["data_dir"])
     return failures
+
+
+async def demo(stack: AsyncExitStack, settings: Settings) -> list[Failure]:
+    from gpuledger.cli import service_setup
+    from gpuledger.demo import fleet, running
+
+    scratch = Path(stack.enter_context(TemporaryDirectory(prefix="gpuledger-demo-")))
+    simulation = await running.make_history(scratch, fleet.inventories())
+    service = await service_setup.start(stack, {**settings, "data_dir": scratch})
+    await _unless_failed(service.ready.wait(), [service.failure])
+    living = await stack.enter_async_context(running.carrying_on(simulation, service.leader))
+    welcome.print_demo(service.url, service.links.new(service.url), scratch)
+    if settings["browser"]:
+        click.launch(service.links.new(service.url))
+    return [service.failure, living]
 
 
 async def _until_signalled(start: Starter, settings: Settings) -> None:

@@ -26,6 +26,7 @@ _SECTIONS = {
     },
     "Run a fleet": {
         "up": "daemons",
+        "demo": "demo",
         "serve": "daemons",
         "agent": "daemons",
         "doctor": "doctor",

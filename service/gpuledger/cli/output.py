@@ -14,13 +14,10 @@ import msgspec
 from gpuledger.core.answers import Step
 from gpuledger.core.readings import Reading
 from gpuledger.core.records import Gap
+from gpuledger.core.spreadsheets import never_a_formula
 from gpuledger.core.times import show_duration
 
 WIDEST_COLUMN = 48  # a longer cell pushes its own line out, and not all the others
-
-_FORMULA_STARTS = tuple("=+-@\N{FULLWIDTH EQUALS SIGN}\N{FULLWIDTH PLUS SIGN}") + tuple(
-    "\N{FULLWIDTH HYPHEN-MINUS}\N{FULLWIDTH COMMERCIAL AT}"
-)
 
 
 def plain(text: str) -> str:
@@ -162,9 +159,7 @@ class Csv:
     def _cell(self, value: object) -> object:
         if isinstance(value, datetime):
             return value.astimezone(self._zone).isoformat()
-        if isinstance(value, str) and value.lstrip().startswith(_FORMULA_STARTS):
-            return f"'{value}"
-        return value
+        return never_a_formula(value)
 
 
 def _room() -> int:

@@ -17,6 +17,7 @@ from gpuledger.client.endpoint import Endpoint
 from gpuledger.core.errors import BadLog
 from gpuledger.core.records import FIRST_ADMIN, Caller
 from gpuledger.server import app, auth
+from gpuledger.server.dashboard.sessions import OneTimeLinks
 from gpuledger.server.leader import Leader
 from gpuledger.store.connect import database_at
 from gpuledger.store.database import Misconfigured
@@ -30,6 +31,8 @@ class Service(NamedTuple):
     private: Endpoint  # for an agent in this same process
     ready: asyncio.Event
     failure: "asyncio.Task[None]"
+    leader: Leader
+    links: OneTimeLinks
 
 
 async def start(
@@ -60,7 +63,8 @@ async def start(
     leader = Leader(
         database, settings["node_timeout"], placement=settings["placement"], grace=settings["grace"]
     )
-    failure = await stack.enter_async_context(app.serving(leader, callers, listeners))
+    links = OneTimeLinks()
+    failure = await stack.enter_async_context(app.serving(leader, callers, listeners, links))
     logger.info("listening", extra={"url": url})
 
     async def advertise() -> None:
@@ -70,7 +74,7 @@ async def start(
     if not files.url():
         files.record_url(url)
     stack.callback(asyncio.create_task(advertise()).cancel)
-    return Service(url, database.name, private, leader.has_led, failure)
+    return Service(url, database.name, private, leader.has_led, failure, leader, links)
 
 
 def _explain_failure(

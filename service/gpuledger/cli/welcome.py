@@ -1,4 +1,4 @@
-"""What `up` prints once it is ready."""
+"""What `up` and `demo` print once they are ready."""
 
 import os
 import shlex
@@ -11,12 +11,11 @@ from gpuledger.cli.node_setup import Prepared
 from gpuledger.cli.output import count, print_fields, say
 
 
-def print_welcome(prepared: Prepared, url: str, database: str, data_dir: Path) -> None:
+def print_welcome(prepared: Prepared, url: str, link: str, database: str, data_dir: Path) -> None:
     node = prepared.node
     gpus = count(
         len(node.hardware.survey.cards), "simulated GPU" if prepared.why_simulated else "GPU"
     )
-    token_is_set = os.environ.get("GPULEDGER_ADMIN_TOKEN", "").strip()
     say("gpuledger is up.")
     say()
     print_fields(
@@ -27,10 +26,9 @@ def print_welcome(prepared: Prepared, url: str, database: str, data_dir: Path) -
             if prepared.why_unenforced
             else node.root.enforcement,
             "ledger": database,
+            "dashboard": _once(link),
             "REST": f"{url} (see /openapi.json)",
-            "admin token": "GPULEDGER_ADMIN_TOKEN"
-            if token_is_set
-            else places.AdminFiles(data_dir).token_file,
+            "admin token": _admin_token(data_dir),
         }
     )
     say()
@@ -48,6 +46,40 @@ def print_welcome(prepared: Prepared, url: str, database: str, data_dir: Path) -
     say(f"  {program} history")
     say()
     sys.stdout.flush()
+
+
+def print_demo(url: str, link: str, data_dir: Path) -> None:
+    say("A simulated fleet is up, with a week of history. No GPU, account or task in it is real.")
+    say()
+    print_fields(
+        {
+            "dashboard": _once(link),
+            "REST": f"{url} (see /openapi.json and /metrics)",
+            "admin token": _admin_token(data_dir),
+        }
+    )
+    say()
+    say("The commands work on it too. In another terminal, try:")
+    say()
+    token_file = shlex.quote(str(places.AdminFiles(data_dir).token_file))
+    token = "$GPULEDGER_ADMIN_TOKEN" if _token_is_set() else f"$(cat {token_file})"
+    say(f"  export GPULEDGER_URL={url} GPULEDGER_TOKEN={token}")
+    say(f"  {_program()} status")
+    say()
+    say("Ctrl-C stops it and deletes it all.")
+    sys.stdout.flush()
+
+
+def _once(link: str) -> str:
+    return f"{link} (signs in once, within an hour)"
+
+
+def _token_is_set() -> bool:
+    return bool(os.environ.get("GPULEDGER_ADMIN_TOKEN", "").strip())
+
+
+def _admin_token(data_dir: Path) -> str | Path:
+    return "GPULEDGER_ADMIN_TOKEN" if _token_is_set() else places.AdminFiles(data_dir).token_file
 
 
 def _program() -> str:

@@ -13,8 +13,11 @@ from gpuledger.core.errors import NotFound
 from gpuledger.core.protocol import MAX_BODY_BYTES, Problem
 from gpuledger.core.records import Caller
 from gpuledger.server import openapi, problems
-from gpuledger.server.auth import Authenticator
+from gpuledger.server.auth import BearerTokens
+from gpuledger.server.dashboard.sessions import OneTimeLinks, Sessions
+from gpuledger.server.dashboard.site import Site, is_from_browser
 from gpuledger.server.leader import Leader
+from gpuledger.server.pacing import PACE, Pace
 from gpuledger.server.routes import ALL
 from gpuledger.server.routing import endpoint
 from gpuledger.store.database import Unavailable
@@ -27,14 +30,17 @@ Listener = tuple[socket.socket, ssl.SSLContext | None]
 
 @asynccontextmanager
 async def serving(
-    leader: Leader, secrets: Mapping[str, Caller], listeners: Sequence[Listener]
+    leader: Leader,
+    secrets: Mapping[str, Caller],
+    listeners: Sequence[Listener],
+    links: OneTimeLinks | None = None,
 ) -> AsyncIterator["asyncio.Task[None]"]:
     """Serve until the block ends. The task given ends only with an error that is fatal.
 
     Requests under way are answered before the writer stops.
     """
     runner = web.AppRunner(
-        _application(leader, Authenticator(secrets)),
+        _application(leader, secrets, links or OneTimeLinks()),
         access_log=None,
         shutdown_timeout=DRAIN_SECONDS,
     )
@@ -51,8 +57,12 @@ async def serving(
         await asyncio.gather(leading, return_exceptions=True)
 
 
-def _application(leader: Leader, authenticate: Authenticator) -> web.Application:
+def _application(
+    leader: Leader, secrets: Mapping[str, Caller], links: OneTimeLinks
+) -> web.Application:
     document = msgspec.json.encode(openapi.document(ALL))
+    tokens = BearerTokens(secrets)
+    site = Site(leader, tokens, Sessions(secrets), links)
 
     async def health(request: web.Request) -> web.Response:
         return web.json_response({"status": "ok"})
@@ -68,15 +78,20 @@ def _application(leader: Leader, authenticate: Authenticator) -> web.Application
     async def description(request: web.Request) -> web.Response:
         return web.Response(body=document, content_type="application/json")
 
+    async def unknown(request: web.Request) -> web.StreamResponse:
+        return await (site.not_found if is_from_browser(request) else _no_route)(request)
+
     app = web.Application(client_max_size=MAX_BODY_BYTES)
+    app[PACE] = Pace()
     for route in ALL:
         # aiohttp's own pattern for a part of the path refuses braces, which names may hold.
         path = route.path.replace("}", ":[^/]+}")
-        app.router.add_route(route.method, path, endpoint(route, leader, authenticate))
+        app.router.add_route(route.method, path, endpoint(route, leader, tokens))
     app.router.add_get("/healthz", health)
     app.router.add_get("/readyz", readiness)
     app.router.add_get("/openapi.json", description)
-    app.router.add_route("*", r"/{rest:[\s\S]*}", _no_route)
+    site.mount(app)
+    app.router.add_route("*", r"/{rest:[\s\S]*}", unknown)
     return app
 
 

@@ -1,7 +1,7 @@
 """From a request's bearer token to a Caller."""
 
 import secrets
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from hashlib import sha256
 from urllib.parse import unquote
 
@@ -14,6 +14,8 @@ from gpuledger.core.protocol import NODE_HEADER, USER_HEADER
 from gpuledger.core.records import Caller
 from gpuledger.server.writer import Writer
 
+Authenticator = Callable[[Mapping[str, str], Writer], Caller]  # from a request's headers
+
 
 def new_secret() -> str:
     return f"gpl_{secrets.token_urlsafe(32)}"
@@ -24,7 +26,7 @@ def hash_of(secret: str) -> str:
     return sha256(secret.encode(errors="surrogateescape")).hexdigest()
 
 
-class Authenticator:
+class BearerTokens:
     def __init__(self, configured: Mapping[str, Caller]) -> None:
         """`configured` holds the secrets that are settings, and so are not in the log."""
         self._configured = {hash_of(secret): caller for secret, caller in configured.items()}
@@ -33,14 +35,17 @@ class Authenticator:
         scheme, _, secret = headers.get("Authorization", "").partition(" ")
         if scheme.lower() != "bearer" or not secret:
             raise Unauthenticated("send a token, in the header 'Authorization: Bearer TOKEN'")
-        hashed = hash_of(secret.strip())
-        caller = self._configured.get(hashed) or _issued(hashed, writer)
+        caller = self.bearer_of(secret, writer)
         if NODE_HEADER in headers or USER_HEADER in headers:
             return _narrowed(caller, headers)
         return caller
 
+    def bearer_of(self, secret: str, writer: Writer) -> Caller:
+        hashed = hash_of(secret.strip())
+        return self._configured.get(hashed) or issued(hashed, writer)
 
-def _issued(hashed: str, writer: Writer) -> Caller:
+
+def issued(hashed: str, writer: Writer) -> Caller:
     token = writer.state.tokens_by_hash.get(hashed)
     if token is None:
         raise Unauthenticated("this token is unknown here: it is wrong, revoked or replaced")

@@ -17,16 +17,18 @@ _HEADERS = {
 
 
 def of(error: Exception) -> web.Response:
+    return response(describe(error))
+
+
+def describe(error: Exception) -> Problem:
     match error:
         case Refusal():
-            return response(Problem.of_refusal(error))
+            return Problem.of_refusal(error)
         case Unavailable():
-            return response(Problem.of(503, "unavailable", str(error)))
+            return Problem.of(503, "unavailable", str(error))
         case BadLog():
-            return response(Problem.of(500, "bad-log", f"the log is damaged at {error}"))
-    return response(
-        Problem.of(500, "internal", "internal error; the service's log has the details")
-    )
+            return Problem.of(500, "bad-log", f"the log is damaged at {error}")
+    return Problem.of(500, "internal", "internal error; the service's log has the details")
 
 
 def response(problem: Problem) -> web.Response:

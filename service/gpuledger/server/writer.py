@@ -10,6 +10,7 @@ import asyncio
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import UTC, datetime
+from time import perf_counter
 
 from gpuledger.core import chain, promises
 from gpuledger.core.apply import apply
@@ -19,6 +20,7 @@ from gpuledger.core.decide import decide
 from gpuledger.core.fold import Fold
 from gpuledger.core.records import SYSTEM, Claim
 from gpuledger.server.changes import Changes
+from gpuledger.server.metrics.meters import Meters
 from gpuledger.store.database import Appender, Unavailable
 
 MAX_PENDING = 20_000
@@ -39,6 +41,7 @@ class Writer:
         self.state = fold.state
         self.head = self.committed = fold.head
         self.changes = Changes(fold.head.position)
+        self.meters = Meters()
         self._appender = appender
         self._clock = clock
         self._pending: list[Entry] = []
@@ -96,7 +99,9 @@ class Writer:
                 self._pending.append(entry)
                 self.head = entry.head
                 self.changes.announce(event, changed)
-                claim = changed or claim
+                if changed:
+                    claim = changed
+                    self.meters.applied(event.data, claim)
         except Exception:
             self.fail("a decision was half applied")  # our own bug: store none of it
             raise
@@ -136,7 +141,9 @@ class Writer:
 
     async def _commit(self) -> None:
         batch, self._pending = self._pending, []
+        began = perf_counter()
         await self._appender.append(self.committed, batch)
+        self.meters.committed(len(batch), perf_counter() - began)
         self.committed = batch[-1].head
         waiters, self._waiters = self._waiters, []
         for position, future in waiters:

@@ -1,0 +1,120 @@
+"""Playing the simulation: through the past week at once, and from then on in real time."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from datetime import datetime, timedelta
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from gpuledger import __version__
+from gpuledger.core import commands as cmd
+from gpuledger.core import requests as rq
+from gpuledger.core.fold import Fold
+from gpuledger.core.records import FIRST_ADMIN, SYSTEM
+from gpuledger.demo.fleet import HABITS
+from gpuledger.demo.simulation import Simulation, agent_of
+from gpuledger.server.leader import Leader, Term
+from gpuledger.server.writer import Writer, wall_clock
+from gpuledger.store.connect import database_at
+from gpuledger.store.database import Unavailable
+from gpuledger.store.migrate import migrate
+
+WEEK = timedelta(days=7)
+STEP = timedelta(seconds=283)  # not round, so that the times in the history are not either
+UNCOMMITTED_EVENTS = 5000
+BEAT_SECONDS = 2
+
+
+async def make_history(
+    data_dir: Path, inventories: dict[str, rq.Inventory], length: timedelta = WEEK
+) -> Simulation:
+    """Write the log in a new SQLite file. It is the same each time, but for the dates."""
+    end = wall_clock()
+    now = end - length
+    simulation, database = Simulation(inventories), database_at(None, data_dir)
+    script = _mishaps(inventories, end)
+    try:
+        async with database.lead() as appender:
+            await migrate(database)
+            writer = Writer(appender, Fold(), lambda: now)
+            async with asyncio.TaskGroup() as group:
+                writing = group.create_task(writer.run())
+                writer.submit(cmd.StartLeading(SYSTEM, __version__))
+                simulation.enrol(writer)
+                while (now := now + STEP) < end:
+                    while script and script[0][0] <= now:
+                        writer.submit(script.pop(0)[1])
+                    _sweep(writer)
+                    simulation.step(writer)
+                    if writer.head.position - writer.committed.position > UNCOMMITTED_EVENTS:
+                        await writer.settled()
+                now = end
+                for habit in HABITS[:2]:  # the largest, so that there is a queue to look at
+                    simulation.start(writer, habit)
+                await writer.settled()
+                writing.cancel()
+    finally:
+        await database.close()
+    return simulation
+
+
+@asynccontextmanager
+async def carrying_on(
+    simulation: Simulation, leader: Leader
+) -> AsyncIterator["asyncio.Task[None]"]:
+    """The task given ends only with an error."""
+
+    async def carry_on() -> None:
+        while True:
+            await asyncio.sleep(BEAT_SECONDS)
+            with suppress(Unavailable):
+                _beat(simulation, leader.term())
+
+    _beat(simulation, leader.term())
+    living = asyncio.create_task(carry_on())
+    try:
+        yield living
+    finally:
+        living.cancel()
+
+
+def _beat(simulation: Simulation, term: Term) -> None:
+    """What heartbeats, and users waiting in the queue, would do over REST."""
+    state = term.writer.state
+    for name in simulation.inventories.keys() & state.nodes.keys():
+        term.timers.heard(name)
+        if name in state.awaited:
+            state.reported(name)
+    simulation.step(term.writer)
+    for name in simulation.inventories.keys() & state.nodes.keys():
+        simulation.measure(term.writer, name)
+    for claim in (*state.claims.values(), *(each.claim for each in state.queue.waiting.values())):
+        term.keeper.asked_after(claim)
+
+
+def _sweep(writer: Writer) -> None:
+    plan = writer.state.plan
+    while writer.state.queue.waiting and (plan.sweep or plan.sweep_is_due):
+        if not writer.sweep_queue() and not plan.sweep:
+            return
+
+
+def _mishaps(
+    inventories: dict[str, rq.Inventory], end: datetime
+) -> list[tuple[datetime, cmd.Command]]:
+    """A node is serviced, another drops off the network in the night, and a card fails."""
+    first, *_, quiet, last = inventories
+    *sound, sick = inventories[last].gpus
+    fault = replace(sick, problem="Xid 79: it has fallen off the bus (simulated)")
+    broken = replace(inventories[last], gpus=(*sound, fault))
+    servicing = rq.CordonRequest("driver upgrade (simulated)")
+    silent_at = end - timedelta(hours=15)
+    return [
+        (end - timedelta(hours=100), cmd.SetCordon(FIRST_ADMIN, first, servicing, True)),
+        (end - timedelta(hours=86), cmd.SetCordon(FIRST_ADMIN, first, rq.CordonRequest(), False)),
+        (silent_at, cmd.MarkSilent(SYSTEM, {quiet: silent_at})),
+        (end - timedelta(hours=13.5), cmd.Heartbeat(agent_of(quiet), quiet)),
+        (end - timedelta(hours=7), cmd.RegisterNode(agent_of(last), last, broken)),
+    ]

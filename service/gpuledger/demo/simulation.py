@@ -1,0 +1,142 @@
+"""Users who ask for GPUs and agents that run their tasks, played against a real writer."""
+
+import random
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+
+from gpuledger.core import commands as cmd
+from gpuledger.core import requests as rq
+from gpuledger.core.errors import Refusal
+from gpuledger.core.fields import WHOLE
+from gpuledger.core.readings import ClaimReading, Reading, Summary
+from gpuledger.core.records import Caller, Claim, Gpu
+from gpuledger.demo.fleet import HABITS, Habit
+from gpuledger.server.writer import Writer
+
+SEED = 7
+GPUS_PER_HABIT = 27  # the fewer, the fuller the fleet
+IDLE_WATTS, BUSY_WATTS = 60, 520
+
+
+@dataclass
+class Job:
+    habit: Habit
+    length: timedelta
+    utilisation: float
+    ends_at: datetime | None = None  # once it runs
+
+
+def agent_of(node: str) -> Caller:
+    return Caller(f"agent@{node}", "agent", node)
+
+
+class Simulation:
+    def __init__(self, inventories: dict[str, rq.Inventory]) -> None:
+        self.inventories = inventories
+        self._chance = random.Random(SEED)
+        self._jobs: dict[str, Job] = {}  # by task
+        self._started = 0
+        gpus = sum(len(inventory.gpus) for inventory in inventories.values())
+        self._per_day = sum(habit.per_day for habit in HABITS) * gpus / GPUS_PER_HABIT
+        self._next_arrival: datetime | None = None
+
+    def enrol(self, writer: Writer) -> None:
+        for name, inventory in self.inventories.items():
+            report = rq.Report(inventory, "cgroup-v2")
+            writer.submit(cmd.TakeReport(agent_of(name), name, report))
+
+    def step(self, writer: Writer) -> None:
+        """Do all that has fallen due."""
+        now, state = writer.now(), writer.state
+        self._next_arrival = self._next_arrival or now
+        while self._next_arrival <= now:
+            self._next_arrival += timedelta(days=self._chance.expovariate(self._per_day))
+            (habit,) = self._chance.choices(HABITS, [habit.per_day for habit in HABITS])
+            self.start(writer, habit)
+        for task, job in list(self._jobs.items()):
+            if task not in state.in_task:
+                del self._jobs[task]
+            for claim in filter(None, map(state.claims.get, list(state.in_task.get(task, ())))):
+                if not state.nodes[claim.node].silent_since:
+                    self._supervise(writer, job, claim)
+
+    def start(self, writer: Writer, habit: Habit) -> None:
+        chance = self._chance
+        self._started += 1
+        task, gpus = f"{habit.task}-{self._started}", chance.choice(habit.gpus)
+        length = timedelta(hours=chance.uniform(*habit.hours))
+        self._jobs[task] = Job(habit, length, min(99, habit.utilisation * chance.uniform(0.9, 1.1)))
+        request = rq.ClaimRequest(
+            gpus=gpus,
+            share=habit.share,
+            nodes=habit.nodes,
+            task=task,
+            project=habit.project,
+            resources={"cpus": gpus, "mem": 4096 * gpus},
+            duration=round(length.total_seconds() * 1.3),
+            wait=True,
+        )
+        with suppress(Refusal):  # a visitor may have set a quota, or removed nodes
+            claim = f"{chance.getrandbits(64):016x}"
+            writer.submit(cmd.Reserve(Caller(habit.owner, "user"), claim, request))
+
+    def measure(self, writer: Writer, node: str) -> None:
+        state = writer.state
+        gpus = [self._reading(gpu, state.holders_of(gpu.uuid)) for gpu in state.nodes[node].gpus]
+        claims = [
+            ClaimReading(
+                claim.id,
+                0,
+                tuple(self._reading(gpu, [claim]) for gpu in claim.gpus),
+                so_far=self._summary(claim, writer.now()),
+            )
+            for claim in state.claims_on(node)
+            if claim.task in self._jobs
+        ]
+        state.readings.take(node, gpus, claims)
+
+    def _supervise(self, writer: Writer, job: Job, claim: Claim) -> None:
+        agent, now = agent_of(claim.node), writer.now()
+        job.ends_at = job.ends_at or now + job.length
+        if claim.state == "reserved":
+            assignment = rq.AssignRequest("cgroup-v2", program="python")
+            writer.submit(cmd.Assign(agent, claim.id, assignment))
+        elif claim.state == "releasing" or job.ends_at <= now:
+            status = int(self._chance.random() < 0.06)
+            summary = self._summary(claim, now)
+            ending = rq.ReleaseRequest(cause="exited", exit_status=status, summary=summary)
+            writer.submit(cmd.Release(agent, claim.id, ending))
+
+    def _summary(self, claim: Claim, now: datetime) -> Summary:
+        busy = self._jobs[claim.task].utilisation / 100
+        gpu_seconds = (now - claim.reserved_at).total_seconds() * claim.gpu_milli / WHOLE
+        memory = sum(_memory_mib(gpu, busy) or 0 for gpu in claim.gpus) * claim.share_milli / WHOLE
+        return Summary(
+            round(100 * busy, 1),
+            round(memory) or None,
+            round(gpu_seconds * _watts(busy)),
+            round(gpu_seconds * busy),
+        )
+
+    def _reading(self, gpu: Gpu, holders: list[Claim]) -> Reading:
+        if gpu.problem:
+            return Reading(gpu.uuid, 0)
+        percent = sum(self._loads(holders)) * self._chance.uniform(0.94, 1.04)
+        busy = min(1, percent / 100)
+        memory = _memory_mib(gpu, busy) if holders else 0
+        return Reading(gpu.uuid, 0, round(100 * busy), memory, _watts(busy), round(31 + 43 * busy))
+
+    def _loads(self, holders: list[Claim]) -> Iterator[float]:
+        for claim in holders:
+            if job := self._jobs.get(claim.task):
+                yield job.utilisation * claim.share_milli / WHOLE
+
+
+def _watts(busy: float) -> int:
+    return round(IDLE_WATTS + (BUSY_WATTS - IDLE_WATTS) * busy)
+
+
+def _memory_mib(gpu: Gpu, busy: float) -> int | None:
+    return gpu.memory_mib and round(gpu.memory_mib * (0.2 + 0.7 * busy))

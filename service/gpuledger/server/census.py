@@ -1,0 +1,35 @@
+"""Every GPU with its holders and its reading, for the dashboard and the metrics."""
+
+from msgspec import Struct
+
+from gpuledger.core import views
+from gpuledger.core.readings import FRESH_SECONDS, Reading
+from gpuledger.core.records import Claim, Gpu, Node
+from gpuledger.core.state import State
+from gpuledger.core.views import GpuView
+from gpuledger.server.pacing import Pace
+
+
+class Card(Struct, frozen=True, gc=False):
+    gpu: GpuView
+    holders: list[Claim]
+    reading: Reading | None  # None too if it is so old that it says nothing about now
+
+    @property
+    def utilisation(self) -> float | None:
+        return self.reading.utilisation if self.reading else None
+
+
+def card(state: State, node: Node, gpu: Gpu) -> Card:
+    view = views.gpu_view(state, node, gpu)
+    is_fresh = view.usage and view.usage.age_seconds <= FRESH_SECONDS
+    return Card(view, [state.claims[id_] for id_ in view.claims], view.usage if is_fresh else None)
+
+
+async def take(state: State, pace: Pace) -> list[tuple[Node, list[Card]]]:
+    """By name. Each node is seen at one instant, and claims go on from one node to the next."""
+    return [
+        (node, [card(state, node, gpu) for gpu in node.gpus])
+        async for name in pace(sorted(state.nodes))
+        if (node := state.nodes.get(name))
+    ]

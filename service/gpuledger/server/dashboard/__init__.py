@@ -1,0 +1,1 @@
+"""The dashboard: read-only pages, made whole on the server. A little script keeps them fresh."""

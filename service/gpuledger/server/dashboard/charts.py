@@ -1,0 +1,54 @@
+"""What the charts share: colours for names, and the marks along an axis."""
+
+from collections import Counter
+from collections.abc import Iterator
+from datetime import UTC, datetime, timedelta, tzinfo
+from math import floor, log10
+from typing import NamedTuple
+from zlib import crc32
+
+from gpuledger.store.timeline import Window
+
+COLOURS = 10  # as in charts.css, where c0 is the grey that the rest share
+MOST_TICKS = 12
+
+_MINUTES = (1, 2, 5, 10, 15, 30, 60, 120, 180, 360, 720)
+_STEPS = (
+    *(timedelta(minutes=n) for n in _MINUTES),
+    *(timedelta(days=n) for n in (1, 2, 7, 14, 35)),
+)
+
+
+class Tick(NamedTuple):
+    time: datetime
+    label: str
+    is_midnight: bool
+
+
+def colours(weights: Counter[str]) -> dict[str, int]:
+    """For the heaviest names. Each has the same colour on every page, unless that one is taken."""
+    dealt: dict[str, int] = {}
+    for name in sorted(name for name, _ in weights.most_common(COLOURS)):
+        choices = ((crc32(name.encode()) + step) % COLOURS + 1 for step in range(COLOURS))
+        dealt[name] = next(colour for colour in choices if colour not in dealt.values())
+    return dealt
+
+
+def round_step(highest: float, most_steps: int = 5) -> float:
+    """1, 2 or 5 times a power of ten."""
+    least = (highest or 1) / most_steps
+    power = 10.0 ** floor(log10(least))
+    return next(times * power for times in (1, 2, 5, 10) if times * power >= least)
+
+
+def ticks(window: Window, zone: tzinfo) -> Iterator[Tick]:
+    """At round times on the viewer's own clock."""
+    length = window.end - window.start
+    step = next((step for step in _STEPS if length / step <= MOST_TICKS), _STEPS[-1])
+    wall = window.start.astimezone(zone).replace(hour=0, minute=0, second=0, microsecond=0)
+    while (time := wall.astimezone(UTC)) < window.end:
+        was_skipped = time.astimezone(zone).hour != wall.hour  # the clocks went forward over it
+        if time > window.start and not was_skipped:
+            is_midnight = (wall.hour, wall.minute) == (0, 0)
+            yield Tick(time, f"{wall:%a %-d %b}" if is_midnight else f"{wall:%H:%M}", is_midnight)
+        wall += step

@@ -1,0 +1,154 @@
+"""Laying out a timeline: a lane for each GPU, and a bar for each holding.
+
+Across is in percent of the window, and down is in lanes, so that the page fits any width.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from datetime import datetime
+from itertools import groupby
+from typing import NamedTuple
+
+from gpuledger.core.fields import WHOLE
+from gpuledger.core.records import Node
+from gpuledger.server.dashboard import charts
+from gpuledger.server.dashboard.visit import Visit
+from gpuledger.store import gaps, timeline
+from gpuledger.store.schema import from_us, to_us
+from gpuledger.store.timeline import Held, Window
+
+MAX_HOLDINGS = 4000
+
+
+class Box(NamedTuple):
+    left: float
+    width: float
+    top: float
+    height: float
+
+
+class Bar(NamedTuple):
+    """A claim's holdings on neighbouring GPUs are drawn as one block."""
+
+    box: Box
+    held: Held
+    start: datetime
+    end: datetime | None
+    unassigned: Box | None  # the part for which it was only reserved
+
+
+class Shade(NamedTuple):
+    box: Box
+    kind: str  # withheld or unconfirmed
+    reason: str
+
+
+@dataclass
+class Band:
+    """One node. A lane's index is None for a GPU that has since left it."""
+
+    name: str
+    node: Node | None
+    lanes: dict[str, int | None]
+    bars: list[Bar] = field(default_factory=list)
+    shades: list[Shade] = field(default_factory=list)
+
+
+@dataclass
+class Chart:
+    window: Window
+    ticks: list[charts.Tick]
+    bands: list[Band] = field(default_factory=list)
+    colours: dict[str, int] = field(default_factory=dict)
+    complete_from: datetime | None = None  # if there were too many holdings to draw them all
+
+    def across(self, time: datetime) -> float:
+        start, end = self.window
+        return round(100 * min(1, max(0, (time - start) / (end - start))), 3)
+
+    def box(self, start: datetime, end: datetime | None, top: float, height: float) -> Box:
+        left = self.across(start)
+        return Box(left, round(self.across(end or self.window.end) - left, 3), top, height)
+
+
+async def chart(
+    visit: Visit, window: Window, nodes: Sequence[str], gpu: str | None = None
+) -> Chart:
+    database = visit.term.database
+    drawn = Chart(window, list(charts.ticks(window, visit.zone)))
+    found = await timeline.held(database, window, nodes, gpu, MAX_HOLDINGS)
+    if len(found) == MAX_HOLDINGS:
+        drawn.complete_from = from_us(found[-1].reserved_us)
+    outages = await timeline.outages(database, window, nodes)
+    doubts = await gaps.by_node(database, nodes)
+
+    by_node, weights = defaultdict[str, list[Held]](list), Counter[str]()
+    start_us, end_us = map(to_us, window)
+    async for held in visit.pace(reversed(found)):
+        by_node[held.node].append(held)
+        lasted = min(held.released_us or end_us, end_us) - max(held.reserved_us, start_us)
+        weights[held.owner] += lasted * held.share_milli
+    drawn.colours = charts.colours(weights)
+
+    for name in nodes:
+        node = visit.state.nodes.get(name)
+        lanes: dict[str, int | None] = {
+            each.uuid: each.index
+            for each in (node.gpus if node else ())
+            if gpu in (None, each.uuid)
+        }
+        lanes |= {held.gpu: None for held in by_node[name] if held.gpu not in lanes}
+        band, places = Band(name, node, lanes), {uuid: n for n, uuid in enumerate(lanes)}
+        band.bars = [bar async for bar in visit.pace(_bars(drawn, by_node[name], places))]
+        for outage in outages:
+            if outage.node == name and outage.gpu in (None, *lanes):
+                top, height = (places[outage.gpu], 1) if outage.gpu else (0, len(lanes))
+                box = drawn.box(outage.start, outage.end, top, height)
+                band.shades.append(Shade(box, "withheld", outage.reason))
+        for gap in gaps.during(doubts[name], *window):
+            box = drawn.box(gap.start, gap.end, 0, len(lanes))
+            band.shades.append(Shade(box, "unconfirmed", gap.reason))
+        if lanes:
+            drawn.bands.append(band)
+    return drawn
+
+
+def _bars(drawn: Chart, holdings: list[Held], places: dict[str, int]) -> Iterator[Bar]:
+    """`holdings` are oldest first."""
+    by_claim = defaultdict[str, list[Held]](list)
+    for held in holdings:
+        by_claim[held.claim].append(held)
+    sharers = defaultdict[str, list[tuple[int, Held]]](list)
+    for held, *others in by_claim.values():
+        start = from_us(held.reserved_us)
+        end = from_us(held.released_us) if held.released_us else None
+        assigned = from_us(held.assigned_us) if held.assigned_us else end
+        offset = _stack(sharers[held.gpu], held) if held.share_milli < WHOLE else 0
+        for first, count in _runs(sorted(places[each.gpu] for each in (held, *others))):
+            down = first + offset / WHOLE, count * held.share_milli / WHOLE
+            waiting = drawn.box(start, assigned, *down)
+            is_visible = waiting.width >= 0.1
+            yield Bar(
+                drawn.box(start, end, *down), held, start, end, waiting if is_visible else None
+            )
+
+
+def _runs(places: list[int]) -> Iterator[tuple[int, int]]:
+    """The first and the length of each run of consecutive numbers."""
+    for _, run in groupby(enumerate(places), lambda pair: pair[1] - pair[0]):
+        members = [place for _, place in run]
+        yield members[0], len(members)
+
+
+def _stack(sharers: list[tuple[int, Held]], new: Held) -> int:
+    """How far down its lane a share goes, in thousandths: into the first gap that takes it."""
+    sharers[:] = [s for s in sharers if not s[1].released_us or s[1].released_us > new.reserved_us]
+    offset = 0
+    for top, other in sorted(sharers, key=lambda sharer: sharer[0]):
+        if top - offset >= new.share_milli:
+            break
+        offset = max(offset, top + other.share_milli)
+    offset = min(offset, WHOLE - new.share_milli)  # the room may be in pieces; then bars overlap
+    sharers.append((offset, new))
+    return offset

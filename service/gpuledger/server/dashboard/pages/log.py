@@ -1,0 +1,58 @@
+"""The checkpoint, for everyone, and the events behind it, for auditors and admins."""
+
+from typing import NamedTuple
+
+from gpuledger.core import chain
+from gpuledger.core import events as ev
+from gpuledger.core.chain import Entry
+from gpuledger.core.events import Event
+from gpuledger.core.fields import Position
+from gpuledger.core.notices import claim_detail, notices_of
+from gpuledger.server.dashboard.visit import Page, Visit
+from gpuledger.server.routing import Query, Routes
+
+EVENTS_ON_A_PAGE = 50
+
+pages = Routes()
+
+
+class LogQuery(Query, frozen=True):
+    upto: Position | None = None
+
+
+class Line(NamedTuple):
+    entry: Entry
+    event: Event
+    subject: str | None
+    detail: str
+
+
+@pages("GET", "/log")
+async def show_log(call: Visit, query: LogQuery) -> Page:
+    head, written_at = call.term.writer.head, call.state.time
+    upto = min(query.upto or head.position, head.position)
+    after = max(0, upto - EVENTS_ON_A_PAGE)
+    lines = None
+    if call.caller.role in ("admin", "auditor"):
+        await call.term.writer.settled()
+        entries = await call.term.database.entries(after, upto, EVENTS_ON_A_PAGE)
+        lines = [_line(entry) async for entry in call.pace(reversed(entries))]
+    newer = upto + EVENTS_ON_A_PAGE
+    values = {
+        "head": head,
+        "written_at": written_at,
+        "breaks": list(call.state.breaks),
+        "lines": lines,
+        "older": after,
+        "is_newest": upto == head.position,
+        "newer": newer if newer < head.position else None,
+    }
+    return Page("log.html", values, None if query.upto else 3)
+
+
+def _line(entry: Entry) -> Line:
+    event = chain.decode(entry)
+    if isinstance(event.data, ev.ClaimFact):
+        return Line(entry, event, event.data.claim, claim_detail(event.data))
+    notice = next(iter(notices_of(event)), None)
+    return Line(entry, event, notice.node if notice else None, notice.detail if notice else "")

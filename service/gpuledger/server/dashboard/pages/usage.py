@@ -1,0 +1,102 @@
+"""GPU-hours by owner or project, as a chart and as CSV."""
+
+import csv
+import io
+from collections import Counter, defaultdict
+from datetime import timedelta
+from math import ceil
+from typing import Literal, NamedTuple
+
+from gpuledger.core.answers import UsageRow
+from gpuledger.core.errors import Invalid
+from gpuledger.core.fields import Name
+from gpuledger.core.spreadsheets import never_a_formula
+from gpuledger.core.times import start_of_day
+from gpuledger.server.dashboard import charts
+from gpuledger.server.dashboard.visit import Download, Page, Visit
+from gpuledger.server.routes import moments
+from gpuledger.server.routing import Query, Routes
+from gpuledger.store import gaps, usage
+from gpuledger.store.timeline import Window
+
+USUAL_DAYS = 7
+LONGEST_BY_DAY = timedelta(days=93)
+LONGEST = timedelta(days=3660)
+MOST_ROWS = 200  # the CSV has them all
+FIGURES = ("gpu_hours", "assigned_gpu_hours", "busy_gpu_hours")
+
+pages = Routes()
+
+
+class UsageQuery(Query, frozen=True, rename={"start": "from", "end": "to"}):
+    by: Literal["owner", "project", "model", "node"] = "owner"
+    start: Name | None = None
+    end: Name | None = None
+
+
+class Report(NamedTuple):
+    window: Window
+    unit: str  # day or month
+    periods: dict[str, list[UsageRow]]
+
+
+@pages("GET", "/usage")
+async def show_usage(call: Visit, query: UsageQuery) -> Page:
+    report = await _report(call, query)
+    totals = {figure: Counter[str]() for figure in FIGURES}
+    rows = [row for rows in report.periods.values() for row in rows]
+    async for row in call.pace(rows):
+        for figure, sums in totals.items():
+            if (hours := getattr(row, figure)) is not None:
+                sums[getattr(row, query.by) or ""] += hours
+    colours = charts.colours(totals["gpu_hours"])
+    columns = {label: defaultdict[int, float](float) for label in report.periods}
+    async for row in call.pace(rows):
+        colour = colours.get(getattr(row, query.by) or "", 0)
+        columns[getattr(row, report.unit)][colour] += row.gpu_hours
+    highest = max((sum(column.values()) for column in columns.values()), default=0)
+    step = charts.round_step(highest)
+    today = call.now.astimezone(call.zone).date()
+    values = {
+        "query": query,
+        "report": report,
+        "totals": totals,
+        "ranking": totals["gpu_hours"].most_common(MOST_ROWS),
+        "colours": colours,
+        "names": {colour: name for name, colour in colours.items()},
+        "columns": columns,
+        "step": step,
+        "steps": max(1, ceil(highest / step)),
+        "presets": {days: today - timedelta(days=days - 1) for days in (USUAL_DAYS, 30, 90, 365)},
+        "doubts": gaps.during(await gaps.lost_stretches(call.term.database), *report.window),
+    }
+    return Page("usage.html", values, None if report.window.end < call.now else 60)
+
+
+@pages("GET", "/usage.csv")
+async def download_usage(call: Visit, query: UsageQuery) -> Download:
+    report, text = await _report(call, query), io.StringIO()
+    columns = (report.unit, query.by, *FIGURES)
+    about = [*(time.astimezone(call.zone).isoformat() for time in report.window), call.zone.key]
+    csv.writer(text).writerow([*columns, "from", "to", "tz"])
+    table = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC)
+    async for row in call.pace(row for rows in report.periods.values() for row in rows):
+        table.writerow([*(never_a_formula(getattr(row, column)) for column in columns), *about])
+    return Download(f"usage-by-{query.by}.csv", "text/csv; charset=utf-8", text.getvalue().encode())
+
+
+async def _report(call: Visit, query: UsageQuery) -> Report:
+    # Not by way of the REST route, which writes an event so that "now" has a position.
+    start, end = moments.period(call, query.start, query.end, call.zone.key)
+    end = min(end or call.now, call.now)
+    last_day = (end - timedelta(microseconds=1)).astimezone(call.zone).date()
+    start = start or start_of_day(last_day - timedelta(days=USUAL_DAYS - 1), call.zone)
+    if not timedelta(0) <= end - start <= LONGEST:
+        raise Invalid("a report starts in the past, and covers ten years at most")
+    unit = "day" if end - start <= LONGEST_BY_DAY else "month"
+    keys, position = (query.by, unit), await call.term.derived.history_ready()
+    periods = {
+        period.label[unit]: await usage.rows(call.term.database, period, keys, position)
+        for period in usage.periods(start, end, keys, call.zone)
+    }
+    return Report(Window(start, end), unit, periods)

@@ -1,0 +1,68 @@
+"""From a Page to a response, and the files that pages load."""
+
+from hashlib import sha256
+from pathlib import Path
+
+from aiohttp import web
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from gpuledger import __version__
+from gpuledger.core.errors import NotFound
+from gpuledger.server.dashboard import addresses, wording
+from gpuledger.server.dashboard.visit import Page, Visit
+from gpuledger.server.pacing import PACE, compressed
+
+PIECES_AT_ONCE = 100
+
+HEADERS = {
+    "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self'; "
+    "img-src 'self'; connect-src 'self'; form-action 'self'; base-uri 'none'; "
+    "frame-ancestors 'none'",
+    "X-Content-Type-Options": "nosniff",
+    "Referrer-Policy": "no-referrer",
+    "Cache-Control": "no-store",
+}
+
+_MEDIA_TYPES = {".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
+_ASSETS = {
+    path.name: (path.read_bytes(), f"{_MEDIA_TYPES[path.suffix]}; charset=utf-8")
+    for path in sorted(Path(__file__).with_name("static").iterdir())
+    if path.suffix in _MEDIA_TYPES
+}
+# In each file's address, so that a browser keeps it until an upgrade changes one.
+_EDITION = sha256(b"".join(body for body, _ in _ASSETS.values())).hexdigest()[:12]
+
+_templates = Environment(
+    loader=PackageLoader(__package__),
+    autoescape=True,
+    undefined=StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+    auto_reload=False,
+)
+_templates.filters |= wording.FILTERS
+_templates.globals |= {"version": __version__, "edition": _EDITION, "to": addresses}
+
+
+async def page(
+    request: web.Request, shown: Page, visit: Visit | None = None, status: int = 200
+) -> web.Response:
+    theme = request.cookies.get("gpuledger-theme")
+    pieces = _templates.get_template(shown.template).stream(
+        **shown.values,
+        visit=visit,
+        url=request.rel_url,
+        refresh_seconds=shown.refresh_seconds,
+        theme=theme if theme in ("light", "dark") else None,
+    )
+    pieces.enable_buffering(PIECES_AT_ONCE)
+    body = b"".join([text.encode(errors="replace") async for text in request.app[PACE](pieces)])
+    return compressed(body, HEADERS | {"Content-Type": "text/html; charset=utf-8"}, status)
+
+
+async def asset(request: web.Request) -> web.Response:
+    if request.match_info["name"] not in _ASSETS:
+        raise NotFound("there is no such file")
+    body, media_type = _ASSETS[request.match_info["name"]]
+    kept = {"Content-Type": media_type, "Cache-Control": "max-age=31536000, immutable"}
+    return compressed(body, HEADERS | kept)

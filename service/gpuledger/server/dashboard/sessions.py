@@ -1,0 +1,70 @@
+"""Who is signed in.
+
+The cookie is a signed note of which token was shown, and not the token: a browser sends a host's
+cookies to all its ports, and whoever gets this one can only read pages. Nothing is stored, so a
+session outlives a restart, and holds at every service that has the same first admin token.
+"""
+
+import hashlib
+import secrets
+from collections.abc import Mapping
+from datetime import timedelta
+from functools import cached_property
+from time import monotonic
+
+from itsdangerous import BadData, URLSafeSerializer
+
+from gpuledger.core.errors import Unauthenticated
+from gpuledger.core.records import FIRST_ADMIN, Caller
+from gpuledger.server import auth
+from gpuledger.server.writer import Writer
+
+SESSION_LIFE = timedelta(days=7)
+LINK_LIFE_SECONDS = 3600
+
+
+class Sessions:
+    def __init__(self, configured: Mapping[str, Caller]) -> None:
+        self._admin_token = next(token for token, who in configured.items() if who == FIRST_ADMIN)
+
+    def begin(self, caller: Caller, writer: Writer) -> str:
+        """The cookie's value."""
+        token = writer.state.tokens.get(caller.name)
+        if token is None and caller != FIRST_ADMIN:
+            raise Unauthenticated("this token is not for signing in")
+        until = (writer.now() + SESSION_LIFE).timestamp()
+        return self._signer.dumps([token.secret_hash if token else None, until])
+
+    def caller(self, cookie: str, writer: Writer) -> Caller:
+        try:
+            token_hash, until = self._signer.loads(cookie.encode(errors="replace"))
+        except BadData:
+            raise Unauthenticated("sign in, or send 'Authorization: Bearer TOKEN'") from None
+        if writer.now().timestamp() >= until:
+            raise Unauthenticated("this session has ended; sign in again")
+        return auth.issued(token_hash, writer) if token_hash else FIRST_ADMIN
+
+    @cached_property
+    def _signer(self) -> URLSafeSerializer:
+        # Not from the log, which auditors read. Stretched, since a person may have chosen the
+        # admin token, and any user could try guesses at it against their own cookie.
+        secret = self._admin_token.encode(errors="surrogateescape")
+        key = hashlib.scrypt(secret, salt=b"gpuledger session", n=2**14, r=8, p=1)
+        return URLSafeSerializer(key, signer_kwargs={"digest_method": hashlib.sha256})
+
+
+class OneTimeLinks:
+    """They sign in as the first admin, and work only in the process that printed them."""
+
+    def __init__(self) -> None:
+        self._ends: dict[str, float] = {}
+
+    def new(self, service_url: str) -> str:
+        code = secrets.token_urlsafe(16)
+        self._ends[auth.hash_of(code)] = monotonic() + LINK_LIFE_SECONDS
+        return f"{service_url}/sign-in?code={code}"
+
+    def redeem(self, code: str) -> Caller:
+        if self._ends.pop(auth.hash_of(code), 0) <= monotonic():
+            raise Unauthenticated("that link has been used, or is too old; sign in with a token")
+        return FIRST_ADMIN

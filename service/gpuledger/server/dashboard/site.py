@@ -1,0 +1,168 @@
+"""The dashboard's routes: its pages, signing in and out, and its few files."""
+
+import logging
+import re
+from collections.abc import Awaitable, Callable
+from functools import partial
+
+from aiohttp import web
+from yarl import URL
+
+from gpuledger.core.errors import Forbidden, Malformed, NotFound, Unauthenticated
+from gpuledger.core.records import Caller
+from gpuledger.server import problems
+from gpuledger.server.auth import BearerTokens
+from gpuledger.server.dashboard import rendering
+from gpuledger.server.dashboard.pages import PAGES
+from gpuledger.server.dashboard.sessions import SESSION_LIFE, OneTimeLinks, Sessions
+from gpuledger.server.dashboard.visit import Download, Page, Visit
+from gpuledger.server.leader import Leader
+from gpuledger.server.pacing import compressed
+from gpuledger.server.routing import Route, checked
+from gpuledger.server.writer import Writer
+
+RETRY_SECONDS = 2
+
+Handler = Callable[[web.Request], Awaitable[web.Response]]
+
+logger = logging.getLogger(__name__)
+
+
+def is_from_browser(request: web.Request) -> bool:
+    return request.method == "GET" and "text/html" in request.headers.get("Accept", "")
+
+
+class Site:
+    def __init__(
+        self, leader: Leader, tokens: BearerTokens, sessions: Sessions, links: OneTimeLinks
+    ) -> None:
+        self._leader = leader
+        self._tokens = tokens
+        self._sessions = sessions
+        self._links = links
+
+    def mount(self, app: web.Application) -> None:
+        for route in PAGES:
+            app.router.add_get(route.path, _explained(partial(self._show, route)))
+        app.router.add_get("/sign-in", _explained(self._welcome), allow_head=False)
+        app.router.add_post("/sign-in", _explained(self._sign_in))
+        app.router.add_post("/sign-out", _explained(_sign_out))
+        app.router.add_get("/static/{name}", _explained(rendering.asset))
+
+    async def not_found(self, request: web.Request) -> web.Response:
+        return await _error_page(request, NotFound("there is no page at this address"))
+
+    async def _show(self, route: Route, request: web.Request) -> web.Response:
+        term = self._leader.term()
+        try:
+            visit = Visit(request, term, lambda _, writer: self._caller(request, writer))
+            query = {name: value for name, value in request.query.items() if value and name != "tz"}
+            given = {**request.match_info, "query": query}
+            arguments = {
+                name: checked(given[name], type_, name) for name, type_ in route.arguments.items()
+            }
+            shown: Page | Download = await route.handler(visit, **arguments)
+            if isinstance(shown, Page):
+                return await rendering.page(request, shown, visit)
+            saved = {"Content-Disposition": f'attachment; filename="{shown.name}"'}
+            kind = {"Content-Type": shown.content_type}
+            return compressed(shown.body, rendering.HEADERS | kind | saved)
+        finally:
+            await term.writer.settled()  # last, since a page is gathered over several turns
+
+    def _caller(self, request: web.Request, writer: Writer) -> Caller:
+        if "Authorization" in request.headers:
+            return self._tokens(request.headers, writer)
+        return self._sessions.caller(request.cookies.get(_cookie_name(request), ""), writer)
+
+    async def _welcome(self, request: web.Request) -> web.Response:
+        if "code" not in request.query:
+            return await _sign_in_form(request)
+        writer = self._leader.term().writer  # first, so that an outage does not use the link up
+        await writer.settled()
+        try:
+            return self._admit(request, self._links.redeem(request.query["code"]), writer)
+        except Unauthenticated as error:
+            return await _sign_in_form(request, error)
+
+    async def _sign_in(self, request: web.Request) -> web.Response:
+        _refuse_other_sites(request)
+        try:
+            token = str((await request.post()).get("token", ""))
+        except (ValueError, LookupError, web.HTTPRequestEntityTooLarge):
+            raise Malformed("that is not the sign-in form") from None
+        writer = self._leader.term().writer
+        try:
+            return self._admit(request, self._tokens.bearer_of(token, writer), writer)
+        except Unauthenticated as error:
+            return await _sign_in_form(request, error)
+        finally:
+            await writer.settled()
+
+    def _admit(self, request: web.Request, caller: Caller, writer: Writer) -> web.Response:
+        wanted = request.query.get("next", "")
+        is_ours = re.fullmatch(r"/(?![/\\])[!-~]*", wanted)  # //host and /\host lead elsewhere
+        response = _redirect(wanted if is_ours else "/")
+        response.set_cookie(
+            _cookie_name(request),
+            self._sessions.begin(caller, writer),
+            max_age=int(SESSION_LIFE.total_seconds()),
+            httponly=True,
+            samesite="Lax",  # so that a link in a chat opens signed in; no page changes anything
+            secure=request.secure or request.headers.get("X-Forwarded-Proto") == "https",
+        )
+        return response
+
+
+async def _sign_in_form(request: web.Request, error: Exception | None = None) -> web.Response:
+    # A mistyped token is an ordinary turn of the form, and a 401 would print to the console.
+    status = 401 if error and "text/html" not in request.headers.get("Accept", "") else 200
+    values = {"error": error and str(error), "next": request.query.get("next")}
+    return await rendering.page(request, Page("sign_in.html", values), status=status)
+
+
+async def _sign_out(request: web.Request) -> web.Response:
+    _refuse_other_sites(request)
+    response = _redirect("/sign-in")
+    response.del_cookie(_cookie_name(request))
+    return response
+
+
+def _explained(handler: Handler) -> Handler:
+    """Errors as pages for a browser, and as problems for anything else."""
+
+    async def handle(request: web.Request) -> web.Response:
+        try:
+            return await handler(request)
+        except Exception as error:
+            if not isinstance(error, (*problems.EXPECTED, ConnectionError)):
+                logger.error("page failed", extra={"path": request.path}, exc_info=error)
+            if "text/html" not in request.headers.get("Accept", ""):
+                return problems.of(error)
+            if isinstance(error, Unauthenticated):
+                return _redirect(str(URL("/sign-in").with_query(next=str(request.rel_url))))
+            return await _error_page(request, error)
+
+    return handle
+
+
+async def _error_page(request: web.Request, error: Exception) -> web.Response:
+    problem = problems.describe(error)
+    retry = RETRY_SECONDS if problem.status == 503 and request.method == "GET" else None
+    page = Page("error.html", {"problem": problem}, retry)
+    return await rendering.page(request, page, status=problem.status)
+
+
+def _refuse_other_sites(request: web.Request) -> None:
+    if request.headers.get("Sec-Fetch-Site", "none") not in ("same-origin", "none"):
+        raise Forbidden("another site's page may not sign you in or out")
+
+
+def _cookie_name(request: web.Request) -> str:
+    """Cookies know nothing of ports, and a demo beside the real service must not sign it out."""
+    port = re.search(r":([0-9]{1,5})$", request.host)
+    return f"gpuledger-session-{port[1]}" if port else "gpuledger-session"
+
+
+def _redirect(location: str) -> web.Response:
+    return web.Response(status=303, headers=rendering.HEADERS | {"Location": location})

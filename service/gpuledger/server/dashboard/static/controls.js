@@ -1,0 +1,85 @@
+// The theme, the loading bar, filters and the timeline's cursor. Each page works without them.
+
+const DRAG_PIXELS = 8;
+const SHORTEST_SECONDS = 60;
+const root = document.documentElement;
+
+document.querySelector("#theme").addEventListener("click", () => {
+  const system = matchMedia("(prefers-color-scheme: dark)").matches ? "dark" : "light";
+  const theme = (root.dataset.theme ?? system) === "dark" ? "light" : "dark";
+  root.dataset.theme = theme;
+  // Going back to the system's own theme means following the system again.
+  const seconds = theme === system ? 0 : 31536000;
+  document.cookie = `gpuledger-theme=${theme}; path=/; max-age=${seconds}; samesite=lax`;
+});
+
+addEventListener("beforeunload", () => root.classList.add("loading"));
+addEventListener("pageshow", () => root.classList.remove("loading"));
+
+// Arrow keys change a closed list at each step, so from the keyboard it takes the button.
+let usesKeyboard = false;
+addEventListener("keydown", () => (usesKeyboard = true));
+addEventListener("pointerdown", () => (usesKeyboard = false));
+addEventListener("change", ({ target }) => {
+  if (target.matches(".filters select") && !usesKeyboard) target.form.requestSubmit();
+});
+addEventListener("formdata", ({ formData }) => {
+  for (const [name, value] of [...formData]) if (!value) formData.delete(name);
+});
+
+for (const chart of document.querySelectorAll(".to-end")) chart.scrollLeft = chart.scrollWidth;
+
+const cursor = Object.assign(document.createElement("div"), { id: "cursor", hidden: true });
+const cursorLabel = cursor.appendChild(document.createElement("span"));
+document.body.append(cursor);
+let drag = null;
+
+function secondsAt(plot, x) {
+  const { from, to } = plot.closest(".timeline").dataset;
+  const { left, width } = plot.getBoundingClientRect();
+  return Math.floor(+from + Math.min(1, Math.max(0, (x - left) / width)) * (to - from));
+}
+
+const iso = (seconds) => new Date(seconds * 1000).toISOString().replace(".000", "");
+const hasDragged = (event) => drag && Math.abs(event.clientX - drag.x) >= DRAG_PIXELS;
+
+addEventListener("pointerdown", (event) => {
+  const plot = event.target.closest(".plot");
+  drag = plot && event.pointerType === "mouse" && event.button === 0 ? { plot, x: event.clientX } : null;
+});
+addEventListener("dragstart", (event) => drag && event.preventDefault());
+addEventListener("scroll", () => (cursor.hidden = true), true);
+
+addEventListener("pointermove", (event) => {
+  if (!event.buttons) drag = null;
+  const plot = drag?.plot ?? event.target.closest(".plot");
+  cursor.hidden = !plot || event.pointerType !== "mouse";
+  if (cursor.hidden) return;
+  const { top, bottom } = plot.closest(".timeline").getBoundingClientRect();
+  const from = drag?.x ?? event.clientX;
+  Object.assign(cursor.style, {
+    top: `${Math.max(0, top)}px`,
+    height: `${bottom - Math.max(0, top)}px`,
+    left: `${Math.min(from, event.clientX)}px`,
+    width: `${Math.abs(event.clientX - from)}px`,
+  });
+  cursorLabel.textContent = new Date(secondsAt(plot, event.clientX) * 1000).toLocaleString("en-GB", {
+    timeZone: document.querySelector("main").dataset.zone,
+    weekday: "short", day: "numeric", month: "short", hour: "2-digit", minute: "2-digit",
+  });
+});
+
+addEventListener("click", (event) => {
+  const plot = event.target.closest(".plot");
+  if (event.detail && hasDragged(event)) {
+    event.preventDefault();
+    const [from, to] = [drag.x, event.clientX].map((x) => secondsAt(drag.plot, x)).sort((a, b) => a - b);
+    const query = new URLSearchParams(location.search);
+    if (location.pathname !== "/timeline") query.set("node", document.querySelector(".band").dataset.key);
+    query.set("from", iso(Math.min(from, to - SHORTEST_SECONDS)));
+    query.set("to", iso(to));
+    location.assign(`/timeline?${query}`);
+  } else if (plot && !event.target.closest("a")) {
+    location.assign(`/?at=${iso(secondsAt(plot, event.clientX))}`);
+  }
+});

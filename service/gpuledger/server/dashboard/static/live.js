@@ -1,0 +1,103 @@
+// Keeps a page fresh: fetches its own address again, and changes only what differs.
+
+const PATIENCE_MS = 10_000;
+const main = document.querySelector("main");
+const pulse = document.querySelector("#pulse");
+const banner = document.querySelector("#stale");
+let readAt = new Date();
+let timer;
+let isFetching = false;
+
+const keyOf = (node) => node.dataset?.key;
+
+// In place, so that focus, scrolling, open details and half-filled forms all survive.
+function patch(old, fresh) {
+  if (old.nodeType !== Node.ELEMENT_NODE) {
+    if (old.nodeValue !== fresh.nodeValue) old.nodeValue = fresh.nodeValue;
+    return;
+  }
+  if (old.isEqualNode(fresh) || old.matches("input:focus, select:focus")) return;
+  for (const name of old.getAttributeNames()) {
+    if (!fresh.hasAttribute(name) && name !== "open") old.removeAttribute(name);
+  }
+  for (const { name, value } of fresh.attributes) {
+    if (old.getAttribute(name) !== value) old.setAttribute(name, value);
+  }
+  const keyed = new Map([...old.children].filter(keyOf).map((child) => [keyOf(child), child]));
+  const wanted = new Set([...fresh.children].map(keyOf));
+  for (const [key, child] of keyed) if (!wanted.has(key)) child.remove();
+  let next = old.firstChild;
+  for (const child of [...fresh.childNodes]) {
+    const key = keyOf(child);
+    const match = key ? keyed.get(key) : next && !keyOf(next) && next;
+    keyed.delete(key);
+    if (match?.nodeName !== child.nodeName) {
+      old.insertBefore(child, next);
+      continue;
+    }
+    if (match === next) next = next.nextSibling;
+    else old.insertBefore(match, next);
+    patch(match, child);
+  }
+  while (next) {
+    const surplus = next;
+    next = next.nextSibling;
+    surplus.remove();
+  }
+}
+
+function report(trouble) {
+  const isLive = main.dataset.refresh && !main.querySelector("[data-failed]");
+  const word = !isLive ? "" : trouble ? "Stale" : "Live";
+  if (pulse.textContent !== word) pulse.textContent = word;
+  pulse.className = word.toLowerCase();
+  banner.hidden = word !== "Stale";
+  const time = readAt.toLocaleTimeString("en-GB", { timeZone: main.dataset.zone });
+  const text = trouble ? `This is how things stood at ${time}. ${trouble}` : "";
+  if (banner.textContent !== text) banner.textContent = text;
+}
+
+async function fetchAndPatch() {
+  const response = await fetch(location.href, {
+    headers: { Accept: "text/html" },
+    signal: AbortSignal.timeout(PATIENCE_MS),
+  });
+  if (response.redirected) return location.assign(response.url); // the session has ended
+  if (!response.ok) return report("The service cannot answer. Trying again…");
+  const page = new DOMParser().parseFromString(await response.text(), "text/html");
+  const isUpgraded = page.documentElement.dataset.edition !== document.documentElement.dataset.edition;
+  if (isUpgraded || main.querySelector("[data-failed]")) return location.reload();
+  // A change under a selection would spoil it just as someone is copying.
+  const selection = getSelection();
+  if (!selection.isCollapsed && main.contains(selection.anchorNode)) {
+    return report("Updates pause while text is selected.");
+  }
+  patch(main, page.querySelector("main"));
+  readAt = new Date();
+  report(null);
+}
+
+async function refresh() {
+  if (isFetching || document.hidden) return;
+  clearTimeout(timer);
+  isFetching = true;
+  const began = performance.now();
+  await fetchAndPatch().catch(() => report("The service cannot be reached. Trying again…"));
+  isFetching = false;
+  // A page that is slow to make is asked for less often.
+  schedule(Math.min(4 * (performance.now() - began), PATIENCE_MS));
+}
+
+function schedule(atLeastMs) {
+  if (main.dataset.refresh) timer = setTimeout(refresh, Math.max(main.dataset.refresh * 1000, atLeastMs));
+}
+
+document.addEventListener("visibilitychange", () => main.dataset.refresh && refresh());
+
+// The service writes the times, so it has to know the zone. Only a first visit needs a second go.
+const zone = `gpuledger-zone=${encodeURIComponent(Intl.DateTimeFormat().resolvedOptions().timeZone)}`;
+const zoneIsNew = !document.cookie.split("; ").includes(zone);
+document.cookie = `${zone}; path=/; max-age=31536000; samesite=lax`;
+report(null);
+if (zoneIsNew && main.dataset.zone) refresh();
+else schedule(0);

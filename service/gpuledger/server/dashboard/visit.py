@@ -1,0 +1,48 @@
+"""What a page's handler is given, and what it gives back."""
+
+from contextlib import suppress
+from datetime import datetime
+from typing import Any, NamedTuple
+from urllib.parse import unquote
+from zoneinfo import ZoneInfo
+
+from aiohttp import web
+
+from gpuledger.core.errors import Invalid
+from gpuledger.core.times import parse_zone
+from gpuledger.server.auth import Authenticator
+from gpuledger.server.leader import Term
+from gpuledger.server.pacing import PACE
+from gpuledger.server.routing import Call
+
+
+class Visit(Call):
+    """A Call from a person, who reads times in a zone of their own."""
+
+    __slots__ = ("now", "pace", "zone")
+
+    def __init__(self, request: web.Request, term: Term, authenticate: Authenticator) -> None:
+        super().__init__(request, term, authenticate)
+        self.now: datetime = term.writer.now()
+        self.pace = request.app[PACE]
+        self.zone = _zone(request)
+
+
+class Page(NamedTuple):
+    template: str
+    values: dict[str, Any]
+    refresh_seconds: int | None = None  # None for a page about the past
+
+
+class Download(NamedTuple):
+    name: str
+    content_type: str
+    body: bytes
+
+
+def _zone(request: web.Request) -> ZoneInfo:
+    if asked := request.query.get("tz"):
+        return parse_zone(asked)
+    with suppress(Invalid):  # a browser may know a zone that we do not; pages name the one in use
+        return parse_zone(unquote(request.cookies.get("gpuledger-zone", "UTC")))
+    return parse_zone("UTC")

@@ -1,0 +1,66 @@
+"""Figures and times in words, as the templates' filters. What is unknown is a dash, never 0."""
+
+from collections.abc import Callable
+from datetime import datetime, timedelta, tzinfo
+from typing import Any
+
+from gpuledger.core.times import show_duration
+
+UNKNOWN = "\N{EN DASH}"
+
+
+def number(value: float | None, decimals: int = 3) -> str:
+    if value is None:
+        return UNKNOWN
+    text = f"{value:,.{decimals}f}"
+    return text.rstrip("0").rstrip(".") if decimals else text
+
+
+def count(value: float, noun: str) -> str:
+    return f"{number(value)} {noun}{'' if value == 1 else 's'}"
+
+
+def measure(value: float | None, unit: str) -> str:
+    return UNKNOWN if value is None else f"{value:,.0f}{unit}"
+
+
+def hours(value: float | None) -> str:
+    if value is None:
+        return UNKNOWN
+    return "<0.1" if 0 < value < 0.05 else f"{value:,.1f}"
+
+
+def memory(mebibytes: float | None) -> str:
+    if mebibytes is None or mebibytes < 1024:
+        return measure(mebibytes, " MiB")
+    return f"{number(mebibytes / 1024, 1)} GiB"
+
+
+def duration(length: timedelta | float) -> str:
+    return show_duration(length.total_seconds() if isinstance(length, timedelta) else length)
+
+
+def clock(time: datetime | None, zone: tzinfo, form: str = "%Y-%m-%d %H:%M:%S") -> str:
+    return time.astimezone(zone).strftime(form) if time else UNKNOWN
+
+
+def short_clock(time: datetime, zone: tzinfo) -> str:
+    return clock(time, zone, "%a %-d %b %H:%M")
+
+
+def sentence(text: str) -> str:
+    return text[:1].upper() + text[1:] + ("" if text.endswith(".") else ".")
+
+
+_ALL: tuple[Callable[..., Any], ...] = (
+    number,
+    count,
+    measure,
+    hours,
+    memory,
+    duration,
+    clock,
+    short_clock,
+    sentence,
+)
+FILTERS = {each.__name__: each for each in _ALL}

@@ -1,0 +1,121 @@
+"""The state as Prometheus gauges.
+
+The lines are written here because prometheus-client writes a metric whole, which for a large
+fleet would hold up claims for tens of milliseconds at a time.
+"""
+
+from collections import Counter
+from typing import get_args
+
+from gpuledger.core.fields import WHOLE, Enforcement, GpuState
+from gpuledger.core.records import Node
+from gpuledger.server import census
+from gpuledger.server.census import Card
+from gpuledger.server.pacing import Pace
+from gpuledger.server.writer import Writer
+
+MEBIBYTE = 2**20
+
+HELP = {
+    "log_position": "The position of the newest committed event.",
+    "log_breaks": "Times that a witness found events missing from the log, up to the last 20.",
+    "queue_depth": "Claims that wait.",
+    "queue_oldest_wait_seconds": "How long the oldest of them has waited. 0 if none waits.",
+    "nodes": "Nodes, by what their agent enforces. 'unknown' is a node with no agent's report.",
+    "nodes_silent": "Nodes whose agent has stopped sending heartbeats.",
+    "claims_stuck": "Claims whose processes the agent has killed, and which will not end.",
+    "gpus": "GPUs, by state and model.",
+    "gpus_faulted": "GPUs with a fault.",
+    "gpus_used_without_claim": "GPUs with a compute process that belongs to no claim.",
+    "gpu_info": "1 for each GPU, with its model and state.",
+    "gpu_held_ratio": "The part of a GPU that a claim holds. The series ends at its release.",
+    "gpu_utilisation_ratio": "The part of the time for which a GPU was computing.",
+    "gpu_memory_used_bytes": "Memory in use on a GPU.",
+    "gpu_memory_total_bytes": "A GPU's memory.",
+    "gpu_power_watts": "The power that a GPU draws.",
+    "gpu_temperature_celsius": "A GPU's temperature.",
+}
+
+_ESCAPES = str.maketrans({"\\": r"\\", '"': r"\"", "\n": r"\n"})
+
+
+class _Lines:
+    """Kept by metric, since the format wants each one's series together."""
+
+    def __init__(self) -> None:
+        self.by_metric = {
+            name: bytearray(
+                f"# HELP gpuledger_{name} {text}\n# TYPE gpuledger_{name} gauge\n".encode()
+            )
+            for name, text in HELP.items()
+        }
+
+    def add(self, name: str, value: float | None, labels: str = "") -> None:
+        """What is unknown has no series."""
+        if value is not None:
+            series = f"{name}{{{labels}}}" if labels else name
+            self.by_metric[name] += f"gpuledger_{series} {value}\n".encode()
+
+
+async def exposition(writer: Writer, pace: Pace) -> bytes:
+    state, lines = writer.state, _Lines()
+    gpus: Counter[tuple[str | None, str]] = Counter()
+    nodes = Counter(dict.fromkeys((*get_args(Enforcement), "unknown"), 0))
+    troubles: Counter[str] = Counter()
+    async for node, cards in pace(await census.take(state, pace)):
+        nodes[node.enforcement or "unknown"] += 1
+        troubles.update(_troubles(node, cards))
+        for card in cards:
+            gpus[card.gpu.model, card.gpu.state] += 1
+            _add_gpu(lines, card)
+
+    for model in dict.fromkeys(model for model, _ in gpus):
+        for shown in get_args(GpuState):  # zeros too: a series that vanishes breaks a ratio
+            lines.add("gpus", gpus[model, shown], _labels(model=model, state=shown))
+    for enforcement, count in nodes.items():
+        lines.add("nodes", count, _labels(enforcement=enforcement))
+    for name in ("nodes_silent", "claims_stuck", "gpus_faulted", "gpus_used_without_claim"):
+        lines.add(name, troubles[name])
+    oldest = next(iter(state.queue.waiting.values()), None)
+    waited = (writer.now() - oldest.claim.reserved_at).total_seconds() if oldest else 0
+    lines.add("queue_depth", len(state.queue.waiting))
+    lines.add("queue_oldest_wait_seconds", waited)
+    lines.add("log_breaks", len(state.breaks))
+    lines.add("log_position", state.position)
+    return b"".join(lines.by_metric.values())
+
+
+def _troubles(node: Node, cards: list[Card]) -> dict[str, int]:
+    return {
+        "nodes_silent": int(node.silent_since is not None),
+        "claims_stuck": len({claim.id for card in cards for claim in card.holders if claim.stuck}),
+        "gpus_faulted": sum(gpu.problem is not None for gpu in node.gpus),
+        "gpus_used_without_claim": len({user.gpu for user in node.outsiders if user.unclaimed}),
+    }
+
+
+def _add_gpu(lines: _Lines, card: Card) -> None:
+    gpu, reading = card.gpu, card.reading
+    which = f'node="{gpu.node}",gpu="{gpu.index}",uuid="{gpu.uuid}"'  # none can need an escape
+    about = _labels(model=gpu.model, state=gpu.state, simulated=str(gpu.simulated).lower())
+    lines.add("gpu_info", 1, f"{which},{about}")
+    lines.add("gpu_memory_total_bytes", _bytes(gpu.memory_mib), which)
+    for claim in card.holders:
+        holder = _labels(claim=claim.id, task=claim.task, owner=claim.owner, project=claim.project)
+        lines.add("gpu_held_ratio", claim.share_milli / WHOLE, f"{which},{holder}")
+    if reading:
+        busy = None if reading.utilisation is None else round(reading.utilisation / 100, 6)
+        lines.add("gpu_utilisation_ratio", busy, which)
+        lines.add("gpu_memory_used_bytes", _bytes(reading.memory_used_mib), which)
+        lines.add("gpu_power_watts", reading.power_watts, which)
+        lines.add("gpu_temperature_celsius", reading.temperature_c, which)
+
+
+def _bytes(mebibytes: float | None) -> int | None:
+    return None if mebibytes is None else round(mebibytes * MEBIBYTE)
+
+
+def _labels(**labels: str | None) -> str:
+    return ",".join(
+        [f'{name}="{value.translate(_ESCAPES)}"' for name, value in labels.items() if value]
+    )

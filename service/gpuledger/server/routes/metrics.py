@@ -1,0 +1,49 @@
+"""Figures for monitoring systems: Prometheus's format, and a Mesos master's."""
+
+from collections import Counter
+
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
+
+from gpuledger.core.fields import WHOLE
+from gpuledger.core.resources import amount_of
+from gpuledger.server.metrics import gauges
+from gpuledger.server.pacing import PACE, compressed
+from gpuledger.server.routing import Call, Routes
+
+SCALARS = ("cpus", "mem", "disk")
+
+routes = Routes()
+
+
+@routes("GET", "/metrics", streams="text/plain")
+async def get_metrics(call: Call) -> None:
+    """The fleet, the queue, the writer and each GPU, for Prometheus."""
+    writer = call.term.writer
+    body = await gauges.exposition(writer, call.request.app[PACE])
+    body += generate_latest(writer.meters.registry)
+    await writer.settled()  # while a failure can still be told as a 503
+    call.stream = compressed(body, {"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})
+
+
+@routes("GET", "/metrics/snapshot")
+async def get_snapshot(call: Call) -> dict[str, float]:
+    """`master/NAME_total`, `_used` and `_percent` for gpus, cpus, mem and disk, as Mesos has them.
+
+    `mem` and `disk` are in MiB, and `_percent` is a ratio from 0 to 1.
+    """
+    state, total, used = call.state, Counter[str](), Counter[str]()
+    async for node in call.request.app[PACE](list(state.nodes.values())):
+        sliced = {gpu.parent for gpu in node.gpus}  # such a card is counted by its slices
+        total["gpus"] += WHOLE * sum(gpu.uuid not in sliced for gpu in node.gpus)
+        used["gpus"] += sum(claim.gpu_milli for claim in state.claims_on(node.name))
+        taken = state.booked_on(node.name).taken()
+        for name in SCALARS:
+            total[name] += amount_of(node.resources, name)
+            used[name] += amount_of(taken, name)
+    figures = {}
+    for name in ("gpus", *SCALARS):
+        figures[f"master/{name}_total"] = total[name] / WHOLE
+        figures[f"master/{name}_used"] = used[name] / WHOLE
+        # A node can report less than its claims were given, as when a card falls off the bus.
+        figures[f"master/{name}_percent"] = min(1.0, used[name] / (total[name] or 1))
+    return figures

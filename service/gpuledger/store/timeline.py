@@ -1,0 +1,172 @@
+"""The past as the dashboard draws it: stretches of time on GPUs, and the latest of things."""
+
+from collections.abc import Collection
+from datetime import datetime
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+from sqlalchemy import BigInteger, Select, case, func, literal, or_, select
+
+from gpuledger.core import events as ev
+from gpuledger.core.answers import NoticeView
+from gpuledger.core.fields import WHOLE
+from gpuledger.store import spans, stories
+from gpuledger.store.database import Database
+from gpuledger.store.schema import claims, from_us, holdings, notices, to_us
+from gpuledger.store.stories import Story
+
+_OUTAGE_ENDS = {
+    ev.CordonLifted.type: ev.CordonPlaced.type,
+    ev.GpuRecovered.type: ev.GpuFaulted.type,
+}
+_TROUBLES = (
+    *_OUTAGE_ENDS,
+    *_OUTAGE_ENDS.values(),
+    *(fact.type for fact in (ev.NodeSilent, ev.NodeReturned, ev.NodeRemoved, ev.LogBroken)),
+    *(fact.type for fact in (ev.GpuUsedOutside, ev.GpuDuplicated, ev.HoldPlaced, ev.HoldLifted)),
+)
+
+
+class Window(NamedTuple):
+    start: datetime
+    end: datetime
+
+
+class Held(NamedTuple):
+    """One claim on one GPU. Times are in microseconds."""
+
+    claim: str
+    task: str
+    owner: str
+    node: str
+    share_milli: int
+    reserved_us: int
+    assigned_us: int | None
+    released_us: int | None
+    busy_milli: int | None
+    gpu: str
+
+
+class Outage(NamedTuple):
+    """A cordon or a fault. With no `gpu` it is of the whole node."""
+
+    node: str
+    gpu: str | None
+    start: datetime
+    end: datetime | None
+    reason: str
+
+
+async def held(
+    database: Database, window: Window, nodes: Collection[str], gpu: str | None, limit: int
+) -> list[Held]:
+    """The holdings on these nodes that overlap the window: the newest `limit`, newest first."""
+    found: list[Held] = []
+    for claim, query in _overlapping(window):
+        query = (
+            query.add_columns(claim.id, *(claim[name] for name in Held._fields[1:-1]))
+            .add_columns(holdings.c.gpu)
+            .where(claim.node.in_(nodes), *([holdings.c.gpu == gpu] if gpu else []))
+            .order_by(claim.reserved_us.desc())
+        )
+        found += map(Held._make, await database.fetch(query.limit(limit - len(found))))
+    return found
+
+
+async def nodes_used_by(database: Database, window: Window, owner: str) -> set[str]:
+    found: set[str] = set()
+    for claim, query in _overlapping(window):
+        query = query.add_columns(claim.node).distinct().where(claim.owner == owner)
+        found.update(node for (node,) in await database.fetch(query))
+    return found
+
+
+async def nodes_removed_since(database: Database, start: datetime) -> set[str]:
+    query = select(notices.c.node).where(
+        notices.c.type == ev.NodeRemoved.type, notices.c.time_us >= to_us(start)
+    )
+    return {node for (node,) in await database.fetch(query)}
+
+
+async def gpus_held(database: Database, window: Window, steps: int) -> list[float]:
+    """In the whole fleet, at `steps` + 1 evenly spaced instants. The database does the adding."""
+    start_us = to_us(window.start)
+    step_us = max(1, (to_us(window.end) - start_us) // steps)
+    start, step = literal(start_us, BigInteger), literal(step_us, BigInteger)
+    changes = [0] * (steps + 2)
+    for claim, query in _overlapping(window):
+        first, last = (
+            case((time <= start, 0), else_=(time - start + step - 1) // step).label(name)
+            for name, time in (("since", claim.reserved_us), ("until", claim.released_us))
+        )
+        query = query.add_columns(first, last, func.sum(claim.share_milli))
+        for since, until, milli in await database.fetch(query.group_by("since", "until")):
+            changes[min(since, steps + 1)] += int(milli)
+            changes[steps + 1 if until is None else min(until, steps + 1)] -= int(milli)
+    return [milli / WHOLE for milli in accumulate(changes[:-1])]
+
+
+async def outages(database: Database, window: Window, nodes: Collection[str]) -> list[Outage]:
+    query = (
+        select(notices.c.type, notices.c.node, notices.c.gpu, notices.c.time_us, notices.c.detail)
+        .where(notices.c.type.in_([*_OUTAGE_ENDS, *_OUTAGE_ENDS.values()]))
+        .where(notices.c.node.in_(nodes), notices.c.time_us < to_us(window.end))
+        .order_by(notices.c.position)
+    )
+    ended, standing = [], dict[tuple[str, str], Outage]()
+    for type_, node, gpu, time_us, detail in await database.fetch(query):
+        subject, time = (_OUTAGE_ENDS.get(type_, type_), gpu or node), from_us(time_us)
+        if (outage := standing.pop(subject, None)) and time > window.start:
+            ended.append(outage._replace(end=time))
+        if type_ not in _OUTAGE_ENDS:
+            what = "cordoned" if type_ == ev.CordonPlaced.type else "fault"
+            standing[subject] = Outage(node, gpu, time, None, f"{what}: {detail}")
+    return [*ended, *standing.values()]
+
+
+async def troubles(database: Database, window: Window, limit: int) -> list[NoticeView]:
+    """The latest things that took GPUs out of service or put them back, newest first."""
+    during = notices.c.time_us.between(to_us(window.start), to_us(window.end))
+    return await _notices(database, limit, notices.c.type.in_(_TROUBLES), during)
+
+
+async def latest_notices(
+    database: Database, node: str, gpu: str | None, limit: int
+) -> list[NoticeView]:
+    about = notices.c.gpu == gpu if gpu else notices.c.node == node
+    return await _notices(database, limit, about, *([] if gpu else [notices.c.type != "gpu.added"]))
+
+
+async def latest_claims(database: Database, node: str, gpu: str | None, limit: int) -> list[Story]:
+    source = holdings if gpu else claims
+    about = holdings.c.gpu == gpu if gpu else claims.c.node == node
+    query = select(source.c.position).where(about).order_by(source.c.reserved_us.desc())
+    positions = [position for (position,) in await database.fetch(query.limit(limit))]
+    told = await stories.at(database, positions)
+    return [told[position] for position in positions if position in told]
+
+
+async def _notices(database: Database, limit: int, *conditions: Any) -> list[NoticeView]:
+    newest = (notices.c.time_us.desc(), notices.c.position.desc(), notices.c.slot)
+    query = select(notices).where(*conditions).order_by(*newest).limit(limit)
+    return [
+        NoticeView(r.position, from_us(r.time_us), r.type, r.actor, r.node, r.gpu, r.detail)
+        for r in await database.fetch(query)
+    ]
+
+
+def _overlapping(window: Window) -> list[tuple[Any, Select[*tuple[Any, ...]]]]:
+    """Holdings that begin in the window, then those under way at its start, with no columns yet."""
+    start_us, end_us = map(to_us, window)
+    earlier = spans.begun_before(start_us)
+    lasted = or_(earlier.c.released_us.is_(None), earlier.c.released_us > start_us)
+    inside = claims.c.reserved_us.between(start_us, end_us)
+    return [
+        (
+            source.c,
+            select()
+            .join_from(source, holdings, holdings.c.position == source.c.position)
+            .where(condition),
+        )
+        for source, condition in ((claims, inside), (earlier, lasted))
+    ]
