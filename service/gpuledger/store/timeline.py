@@ -90,20 +90,17 @@ async def nodes_removed_since(database: Database, start: datetime) -> set[str]:
 
 async def gpus_held(database: Database, window: Window, steps: int) -> list[float]:
     """In the whole fleet, at `steps` + 1 evenly spaced instants. The database does the adding."""
-    start_us = to_us(window.start)
-    step_us = max(1, (to_us(window.end) - start_us) // steps)
+    start_us, end_us = map(to_us, window)
+    step_us = max(1, (end_us - start_us) // steps)
     start, step = literal(start_us, BigInteger), literal(step_us, BigInteger)
-    changes = [0] * (steps + 2)
+    changes = [0] * (steps + 1)
     for claim, query in _overlapping(window):
-        first, last = (
-            case((time <= start, 0), else_=(time - start + step - 1) // step).label(name)
-            for name, time in (("since", claim.reserved_us), ("until", claim.released_us))
-        )
-        query = query.add_columns(first, last, func.sum(claim.share_milli))
-        for since, until, milli in await database.fetch(query.group_by("since", "until")):
-            changes[min(since, steps + 1)] += int(milli)
-            changes[steps + 1 if until is None else min(until, steps + 1)] -= int(milli)
-    return [milli / WHOLE for milli in accumulate(changes[:-1])]
+        for sign, time in ((1, claim.reserved_us), (-1, claim.released_us)):
+            instant = case((time <= start, 0), else_=(time - start + step - 1) // step)
+            sums = query.add_columns(instant.label("instant"), func.sum(claim.share_milli))
+            for at, milli in await database.fetch(sums.where(time <= end_us).group_by("instant")):
+                changes[min(at, steps)] += sign * int(milli)
+    return [milli / WHOLE for milli in accumulate(changes)]
 
 
 async def outages(database: Database, window: Window, nodes: Collection[str]) -> list[Outage]:

@@ -3,6 +3,7 @@
 import logging
 import re
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from functools import partial
 
 from aiohttp import web
@@ -83,6 +84,9 @@ class Site:
         try:
             return self._admit(request, self._links.redeem(request.query["code"]), writer)
         except Unauthenticated as error:
+            with suppress(Unauthenticated):  # the same link, clicked again
+                self._caller(request, writer)
+                return _redirect("/")
             return await _sign_in_form(request, error)
 
     async def _sign_in(self, request: web.Request) -> web.Response:

@@ -120,6 +120,8 @@ async def fleet(call: Visit, query: FleetQuery) -> Page:
             by_model[" and ".join(models)].append((node, shown))
             matching += len(shown)
     is_dense = matching > MOST_TILES
+    for members in by_model.values():
+        members.sort(key=lambda member: -len(member[1]))  # nodes of one size make even rows
     values = {
         "query": query,
         "then": then,

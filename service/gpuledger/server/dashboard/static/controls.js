@@ -27,8 +27,6 @@ addEventListener("formdata", ({ formData }) => {
   for (const [name, value] of [...formData]) if (!value) formData.delete(name);
 });
 
-for (const chart of document.querySelectorAll(".to-end")) chart.scrollLeft = chart.scrollWidth;
-
 const cursor = Object.assign(document.createElement("div"), { id: "cursor", hidden: true });
 const cursorLabel = cursor.appendChild(document.createElement("span"));
 document.body.append(cursor);

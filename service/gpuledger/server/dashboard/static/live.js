@@ -46,9 +46,9 @@ function patch(old, fresh) {
   }
 }
 
-function report(trouble) {
+function report(state, trouble) {
   const isLive = main.dataset.refresh && !main.querySelector("[data-failed]");
-  const word = !isLive ? "" : trouble ? "Stale" : "Live";
+  const word = isLive ? state : "";
   if (pulse.textContent !== word) pulse.textContent = word;
   pulse.className = word.toLowerCase();
   banner.hidden = word !== "Stale";
@@ -63,18 +63,16 @@ async function fetchAndPatch() {
     signal: AbortSignal.timeout(PATIENCE_MS),
   });
   if (response.redirected) return location.assign(response.url); // the session has ended
-  if (!response.ok) return report("The service cannot answer. Trying again…");
+  if (!response.ok) return report("Stale", "The service cannot answer. Trying again…");
   const page = new DOMParser().parseFromString(await response.text(), "text/html");
   const isUpgraded = page.documentElement.dataset.edition !== document.documentElement.dataset.edition;
   if (isUpgraded || main.querySelector("[data-failed]")) return location.reload();
   // A change under a selection would spoil it just as someone is copying.
   const selection = getSelection();
-  if (!selection.isCollapsed && main.contains(selection.anchorNode)) {
-    return report("Updates pause while text is selected.");
-  }
+  if (!selection.isCollapsed && main.contains(selection.anchorNode)) return report("Paused");
   patch(main, page.querySelector("main"));
   readAt = new Date();
-  report(null);
+  report("Live");
 }
 
 async function refresh() {
@@ -82,7 +80,7 @@ async function refresh() {
   clearTimeout(timer);
   isFetching = true;
   const began = performance.now();
-  await fetchAndPatch().catch(() => report("The service cannot be reached. Trying again…"));
+  await fetchAndPatch().catch(() => report("Stale", "The service cannot be reached. Trying again…"));
   isFetching = false;
   // A page that is slow to make is asked for less often.
   schedule(Math.min(4 * (performance.now() - began), PATIENCE_MS));
@@ -98,6 +96,6 @@ document.addEventListener("visibilitychange", () => main.dataset.refresh && refr
 const zone = `gpuledger-zone=${encodeURIComponent(Intl.DateTimeFormat().resolvedOptions().timeZone)}`;
 const zoneIsNew = !document.cookie.split("; ").includes(zone);
 document.cookie = `${zone}; path=/; max-age=31536000; samesite=lax`;
-report(null);
+report("Live");
 if (zoneIsNew && main.dataset.zone) refresh();
 else schedule(0);

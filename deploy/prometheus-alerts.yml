@@ -1,0 +1,100 @@
+# Alert rules for gpuledger. They expect the scrape job to be called gpuledger; see docs/metrics.md.
+groups:
+  - name: gpuledger-service
+    rules:
+      # Not `up == 0`: a service that stands by answers 503, and that is as it should be.
+      - alert: GpuledgerHasNoLeader
+        expr: absent(up{job="gpuledger"} == 1)
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: No gpuledger service is answering scrapes.
+          description: Running tasks carry on, but no GPU can be claimed. Check the service, its database and the scrape token.
+
+      - alert: GpuledgerLogLostEvents
+        expr: delta(gpuledger_log_breaks[1h]) > 0
+        labels: {severity: critical}
+        annotations:
+          summary: The log has lost events that were acknowledged.
+          description: A backup was restored, or the log was rewritten. Run `gpuledger audit verify` against a saved checkpoint.
+
+      - alert: GpuledgerCommitsAreSlow
+        expr: histogram_quantile(0.99, sum by (le) (rate(gpuledger_commit_duration_seconds_bucket[5m]))) > 0.25
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: One commit in a hundred takes over {{ $value | humanizeDuration }}.
+          description: Every claim waits for its commit. Check the database's disk and load.
+
+      - alert: GpuledgerQueueIsStuck
+        expr: gpuledger_queue_oldest_wait_seconds > 12 * 3600
+        for: 10m
+        labels: {severity: info}
+        annotations:
+          summary: A claim has waited for {{ $value | humanizeDuration }}.
+          description: Run `gpuledger queue` to see what it waits for.
+
+  - name: gpuledger-fleet
+    rules:
+      - alert: GpuledgerNodesAreSilent
+        expr: gpuledger_nodes_silent > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value }} node(s) have stopped sending heartbeats."
+          description: Their GPUs are neither offered nor freed. `gpuledger status` names them.
+
+      - alert: GpuledgerRulesWereChanged
+        expr: increase(gpuledger_enforcement_faults_total{kind="drift"}[15m]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: Something changed a task's device rules.
+          description: The agent has put them back. Look for claim.incident in the log.
+
+      - alert: GpuledgerTasksAreStuck
+        expr: gpuledger_claims_stuck > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value }} killed task(s) will not end."
+          description: Their GPUs stay withheld. The driver has probably hung, and the node may need a reboot.
+
+      - alert: GpuledgerNodesDoNotEnforce
+        expr: gpuledger_nodes{enforcement="none"} > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value }} node(s) have an agent that confines nothing."
+          description: Run `gpuledger doctor` there.
+
+      - alert: GpuledgerGpusHaveFaults
+        expr: gpuledger_gpus_faulted > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value }} GPU(s) are withheld for a fault."
+          description: "`gpuledger status` gives each one's reason."
+
+      - alert: GpuledgerGpusAreUsedWithoutClaim
+        expr: gpuledger_gpus_used_without_claim > 0
+        for: 15m
+        labels: {severity: info}
+        annotations:
+          summary: "{{ $value }} GPU(s) are in use with no claim."
+          description: "`gpuledger status` names the users."
+
+      - alert: GpuledgerGpuIsHot
+        expr: gpuledger_gpu_temperature_celsius > 87
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.node }}:{{ $labels.gpu }} is at {{ $value }} °C."
+          description: Check the node's cooling.
+
+      - alert: GpuledgerHeldGpuIsIdle
+        expr: gpuledger_gpu_held_ratio and on (node, uuid) gpuledger_gpu_utilisation_ratio < 0.05
+        for: 2h
+        labels: {severity: info}
+        annotations:
+          summary: "{{ $labels.owner }} holds {{ $labels.node }}:{{ $labels.gpu }} and has not used it for two hours."
+          description: The task is {{ $labels.task }}. A quota with `--idle` takes such GPUs back.
