@@ -1,13 +1,15 @@
-"""What users install runs from outside the checkout, migrations included."""
+"""What users install runs from outside the checkout, migrations and dashboard included."""
 
 import json
 import os
+import re
 import shutil
 import site
 import subprocess
 import sys
 import venv
 from pathlib import Path
+from urllib.request import HTTPCookieProcessor, build_opener
 
 import pytest
 
@@ -55,6 +57,14 @@ def test_an_installed_gpuledger_comes_up(machine, source, tmp_path, form):
 
     machine.up(program=[home / "bin/gpuledger"])
     machine.cli("run", "true")
+
+    browser, service = build_opener(HTTPCookieProcessor()), machine.service
+    link = re.search(r"http:\S+/sign-in\S+", service.log.read_text())[0]
+    fleet = browser.open(link).read().decode()
+    assert "4 GPUs on 1 node" in fleet
+    loaded = set(re.findall(r'"/static/([\w.]+)', fleet))
+    assert loaded == {path.name for path in CHECKOUT.glob("service/**/static/*")}
+    assert all(browser.open(f"{service.url}/static/{name}").read() for name in loaded)
 
 
 @pytest.mark.needs("compose")

@@ -57,7 +57,7 @@ class _Lines:
             self.by_metric[name] += f"gpuledger_{series} {value}\n".encode()
 
 
-async def exposition(writer: Writer, pace: Pace) -> bytes:
+async def exposition(writer: Writer, pace: Pace) -> list[bytearray]:
     state, lines = writer.state, _Lines()
     gpus: Counter[tuple[str | None, str]] = Counter()
     nodes = Counter(dict.fromkeys((*get_args(Enforcement), "unknown"), 0))
@@ -82,7 +82,7 @@ async def exposition(writer: Writer, pace: Pace) -> bytes:
     lines.add("queue_oldest_wait_seconds", waited)
     lines.add("log_breaks", len(state.breaks))
     lines.add("log_position", state.position)
-    return b"".join(lines.by_metric.values())
+    return list(lines.by_metric.values())
 
 
 def _troubles(node: Node, cards: list[Card]) -> dict[str, int]:

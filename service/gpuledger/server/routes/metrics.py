@@ -19,10 +19,12 @@ routes = Routes()
 async def get_metrics(call: Call) -> None:
     """The fleet, the queue, the writer and each GPU, for Prometheus."""
     writer = call.term.writer
-    body = await gauges.exposition(writer, call.request.app[PACE])
-    body += generate_latest(writer.meters.registry)
+    parts = await gauges.exposition(writer, call.request.app[PACE])
+    counted = generate_latest(writer.meters.registry)
     await writer.settled()  # while a failure can still be told as a 503
-    call.stream = compressed(body, {"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})
+    call.stream = compressed(
+        b"".join([*parts, counted]), {"Content-Type": CONTENT_TYPE_PLAIN_0_0_4}
+    )
 
 
 @routes("GET", "/metrics/snapshot")

@@ -127,7 +127,9 @@ async def fleet(call: Visit, query: FleetQuery) -> Page:
         "then": then,
         "totals": totals,
         "owners": sorted(totals.owners.items(), key=lambda pair: (-pair[1].milli, pair[0])),
-        "groups": sorted(by_model.items()),
+        # Jinja keeps its values in a cycle. An iterator lets each model's cards go once they are
+        # written, where a list would leave them all to one long pause of the collector.
+        "groups": [(model, len(each), iter(each)) for model, each in sorted(by_model.items())],
         "matching": matching,
         "is_dense": is_dense,
         "nodes": len(then.state.nodes),

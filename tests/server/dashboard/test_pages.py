@@ -1,0 +1,210 @@
+"""What each page says. test_browser.py has how the pages behave."""
+
+import asyncio
+import csv
+import re
+
+import msgspec
+
+from gpuledger.client.endpoint import route
+from gpuledger.core import commands as cmd
+from gpuledger.core import views
+from gpuledger.core.records import FIRST_ADMIN
+from gpuledger.core.requests import ClaimRequest
+from gpuledger.server.dashboard import lanes
+from gpuledger.server.dashboard.pages import task
+from gpuledger.store.database import Unavailable
+from tests.support.pages import TAG_LIKE, html, send_readings, words
+
+DAY = 86400
+EVERY_PAGE = (
+    *("/", "/timeline", "/queue", "/usage", "/log"),
+    *("/nodes/n1", "/gpus/n1:0", route("/task", name=TAG_LIKE)),
+)
+
+
+def tiles(page):
+    return dict(map(reversed, re.findall(r'class="tile (\w+)" data-key="GPU-([^"]+)"', page)))
+
+
+def bars(page):
+    """Each one's task, with its left, width, top and height."""
+    box = 'x="([^"]+)%" width="([^"]+)%" y="([^"]+)" height="([^"]+)"'
+    found = re.findall(box + r' data-key=[^>]*><a href="/task\?name=(\w+)"', page)
+    return sorted((name, *map(float, box)) for *box, name in found)
+
+
+async def test_the_fleet_says_what_is_free_who_has_the_rest_and_who_is_idle(quick_api):
+    api = quick_api
+    assert "No nodes yet" in await words(api, "/")
+    await api.node("n1")
+    await api.node("n2", gpus=1, model="T4")
+    for index, owner in enumerate(["busy", "lazy", "unmeasured"]):
+        await api.act(await api.claim(owner=owner, gpu_ids=[f"GPU-n1-{index}"]), "assign")
+    await send_readings(api, gpu0={"utilisation": 90}, gpu1={"utilisation": 0})
+    await api.ok("POST", "/v1/cordons/n2", {"reason": "new fan"})
+
+    said = await words(api, "/")
+    assert "Free 1 of 5 GPUs Held 3 by 3 owners Utilisation 45% of those held Idle 1" in said
+    assert "busy 1 90% 0 lazy 1 0% 1 unmeasured 1 \N{EN DASH} \N{EN DASH}" in said
+    assert "n2 cordoned: new fan" in said
+    assert tiles(await html(api, "/", model="T4")) == {"n2-0": "withheld"}
+    assert tiles(await html(api, "/", owner="busy")) == {"n1-0": "assigned"}
+    assert tiles(await html(api, "/", state="idle")) == {"n1-1": "idle"}
+    assert "No GPU matches" in await words(api, "/", state="free", node="n2")
+
+
+async def test_a_large_fleet_is_squares_until_it_is_filtered(quick_api):
+    api = quick_api
+    await api.node("n1", gpus=256)
+    await api.node("n2", gpus=1)
+    await api.claim(owner="alice", task="train", node="n2")
+    page = await html(api, "/")
+    assert (tiles(page), len(re.findall(r'<i class="mark \w+" title=', page))) == ({}, 257)
+    assert 'title="n2:0, reserved\nalice: train"' in page
+    assert tiles(await html(api, "/", owner="alice")) == {"n2-0": "reserved"}
+
+
+async def test_the_past_is_drawn_to_scale_and_can_be_visited(api, monkeypatch):
+    await api.node()
+    early = await api.claim(task="early", gpu_ids=["GPU-n1-0", "GPU-n1-1"], gpus=2, duration=DAY)
+    start = api.tick(hours=1).isoformat()
+    api.tick(hours=1)
+    await api.act(early, "release")
+    for name in ("first", "second"):
+        await api.claim(task=name, owner="bob", gpu_ids=["GPU-n1-3"], share=0.5, duration=DAY)
+    await api.ok("POST", "/v1/cordons/n1:2", {"reason": "new fan"})
+    api.tick(hours=3)
+
+    page = await html(api, "/timeline", from_=start)
+    assert bars(page) == [
+        ("early", 0, 25, 0, 40),
+        ("first", 25, 75, 60, 10),
+        ("second", 25, 75, 70, 10),
+    ]
+    assert "GPUs held in the whole fleet: from 1 to 2" in page
+    assert 'x="25.0%" width="75.0%" y="40" height="20"><span class="shade withheld"' in page
+    assert "Nothing to draw" in await words(api, "/timeline", owner="nobody")
+    assert list(tiles(await html(api, "/", at=start)).values()) == ["reserved"] * 2 + ["free"] * 2
+    assert re.search("Held lately.* early admin", await words(api, "/gpus/GPU-n1-1"))
+
+    await api.ok("DELETE", "/v1/nodes/n1?force=true&reason=gone")
+    assert len(bars(await html(api, "/timeline", from_=start))) == 3
+    assert "This node has been removed" in await words(api, "/nodes/n1")
+    assert "No node reports this GPU now" in await words(api, "/gpus/GPU-n1-0")
+    monkeypatch.setattr(lanes, "MAX_HOLDINGS", 2)
+    assert "too many holdings to draw" in await words(api, "/timeline", from_=start)
+
+
+async def test_usage_counts_open_claims_and_its_csv_holds_no_formula(quick_api):
+    api = quick_api
+    await api.node()
+    await api.claim(gpus=2, owner="alice", project="=1+1", duration=DAY)
+    api.tick(hours=3)
+    assert "alice 100% 6.0 0.0 \N{EN DASH}" in await words(api, "/usage")
+    (row,) = csv.DictReader((await html(api, "/usage.csv", by="project")).splitlines())
+    assert (row["project"], row["gpu_hours"], row["busy_gpu_hours"]) == ("'=1+1", "6.0", "")
+
+
+async def test_the_queue_and_a_waiting_task_give_the_reason(quick_api):
+    api = quick_api
+    await api.node(gpus=1)
+    assert "Nobody is waiting" in await words(api, "/queue")
+    await api.claim()
+    await api.claim(task="patient", owner="bob", wait=True)
+    api.tick(seconds=30)
+    assert "1 patient bob 1 GPU 0 30s There is no room now" in await words(api, "/queue")
+    assert "There is no room now" in await words(api, "/task", name="patient")
+
+
+async def test_a_task_shows_its_workers_and_what_they_run_in(quick_api, monkeypatch):
+    api = quick_api
+    more = [("container", dict, {}), ("scheduler", str, "")]
+    extended = msgspec.defstruct("Extended", more, bases=(views.ClaimView,), frozen=True)
+
+    def in_a_container(*arguments):
+        extras = {"container": {"id": "c0ffee" * 8, "image": "torch:2"}, "scheduler": "slurm"}
+        return extended(**msgspec.structs.asdict(views.claim_view(*arguments)) | extras)
+
+    monkeypatch.setattr(task, "claim_view", in_a_container)
+    await api.node("n1")
+    await api.node("n2")
+    await api.claim(task="..", nodes=2, gpus=2, duration=DAY)
+    api.tick(hours=2)
+    said = await words(api, "/task", name="..")
+    assert "Claims 2 2 live GPUs 4 held now GPU-hours 8.0" in said
+    assert re.findall(r"Worker (\d) \w+ reserved torch:2 · c0ffeec0ffee slurm", said) == ["0", "1"]
+
+
+async def test_raw_events_are_for_auditors_and_the_checkpoint_for_all(quick_api):
+    api = quick_api
+    user, auditor = await api.token("alice"), await api.token("audit", "auditor")
+    checkpoint = "{position}:{hash}".format(**await api.get("/v1/audit/checkpoint"))
+    to_user, to_auditor = await words(api, "/log", user), await words(api, "/log", auditor)
+    assert checkpoint in to_user
+    assert "token.issued" not in to_user
+    assert "token.issued" in to_auditor
+
+
+async def test_every_page_needs_a_token_writes_nothing_and_keeps_text_as_text(quick_api):
+    api = quick_api
+    await api.node(gpus=1, model=TAG_LIKE)
+    names = dict.fromkeys(("task", "owner", "project"), TAG_LIKE)
+    await api.claim(**names, worker=TAG_LIKE, duration=DAY)
+    await api.claim(**names, wait=True)
+    await api.ok("POST", "/v1/cordons/n1", {"reason": TAG_LIKE})
+    api.tick(hours=2)
+    position = await api.position()
+    for path in EVERY_PAGE:
+        assert (await api.call("GET", path, token=None)).status == 401
+        reply = await api.call("GET", path)
+        assert "default-src 'none'" in reply.headers["Content-Security-Policy"]
+        assert b"&lt;img src=x" in reply.body, path
+        assert b"<img src=x" not in reply.body, path
+    assert await api.position() == position
+
+
+async def test_a_bad_address_gets_a_page_that_says_why(quick_api):
+    for path, status, said in [
+        ("/nowhere", 404, "no page at this address"),
+        ("/nodes/n9", 404, "no node n9"),
+        ("/gpus/zz", 404, "No GPU was ever called zz"),
+        ("/task?name=x", 404, "no task x"),
+        ("/static/..%2Fsite.py", 404, "no such file"),
+        ("/task", 422, "name"),
+        ("/?state=purple", 422, "purple"),
+        ("/?at=03/04/2026", 422, "ambiguous"),
+        ("/?tz=Mars", 422, "no time zone"),
+        ("/queue?after=-1", 422, "after"),
+        ("/timeline?from=400d+ago", 422, "366 days"),
+        ("/usage?from=1999-01-01", 422, "ten years"),
+    ]:
+        reply = await quick_api.call("GET", path, headers={"Accept": "text/html"})
+        assert (reply.status, reply.headers["Content-Type"][:9]) == (status, "text/html"), path
+        assert said in reply.body.decode()
+
+
+async def test_nothing_is_shown_that_then_fails_to_commit(quick_api, monkeypatch):
+    api = quick_api
+    await api.node()
+    writer, may_fail = api.leader.term().writer, asyncio.Event()
+    paths = ("/", "/queue", "/log", "/metrics", "/metrics/snapshot")
+    waiting, settled = asyncio.Semaphore(0), writer.settled
+
+    async def failing_append(*_):
+        await may_fail.wait()
+        raise Unavailable("the disk is gone")
+
+    def counted_settled():
+        waiting.release()
+        return settled()
+
+    monkeypatch.setattr(writer._appender, "append", failing_append)
+    monkeypatch.setattr(writer, "settled", counted_settled)
+    writer.submit(cmd.Reserve(FIRST_ADMIN, "0" * 16, ClaimRequest(gpus=1)))
+    replies = asyncio.gather(*(api.call("GET", path) for path in paths))
+    async with asyncio.timeout(30):
+        for _ in paths:
+            await waiting.acquire()
+    may_fail.set()
+    assert [reply.status for reply in await replies] == [503] * len(paths)

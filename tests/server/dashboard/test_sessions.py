@@ -1,0 +1,93 @@
+from urllib.parse import urlencode
+
+import pytest
+from yarl import URL
+
+from gpuledger.core.errors import Unauthenticated
+from gpuledger.server.dashboard import sessions
+from tests.support.api import ADMIN_TOKEN
+
+BROWSER = {"Accept": "text/html"}
+
+
+async def post_token(api, token, path="/sign-in", **headers):
+    url = URL(api.url + path, encoded=True)
+    options = {"data": {"token": token}, "headers": headers, "allow_redirects": False}
+    async with api.session.post(url, **options) as response:
+        return response
+
+
+async def sign_in(api, token):
+    (cookie,) = (await post_token(api, token)).cookies.values()
+    return cookie.value
+
+
+async def status_with(api, cookie, path="/", method="GET"):
+    headers = {"Cookie": f"gpuledger-session-{URL(api.url).port}={cookie}"}
+    return (await api.call(method, path, token=None, headers=headers)).status
+
+
+async def test_the_cookie_is_not_the_token_and_only_reads_pages(quick_api):
+    api = quick_api
+    (cookie,) = (await post_token(api, ADMIN_TOKEN)).cookies.values()
+    assert (cookie["httponly"], cookie["samesite"], cookie["secure"]) == (True, "Lax", "")
+    assert ADMIN_TOKEN not in cookie.value
+    assert await status_with(api, cookie.value) == 200
+    assert await status_with(api, cookie.value, "/v1/claims", "POST") == 401
+    assert await status_with(api, cookie.value, "/v1/events") == 401
+    assert (await api.call("GET", "/v1/status", token=cookie.value)).status == 401
+    for damaged in ("", "é", cookie.value[1:], cookie.value[:-4]):
+        assert await status_with(api, damaged) == 401
+
+    behind_tls = await post_token(api, ADMIN_TOKEN, **{"X-Forwarded-Proto": "https"})
+    assert [cookie["secure"] for cookie in behind_tls.cookies.values()] == [True]
+
+
+async def test_a_session_outlives_a_restart_but_not_its_token(quick_api):
+    api = quick_api
+    lives = {"revoked": None, "replaced": None, "brief": 60, "lasting": None}
+    cookies = {n: await sign_in(api, await api.token(n, duration=s)) for n, s in lives.items()}
+
+    async def signed_in():
+        return {name for name, cookie in cookies.items() if await status_with(api, cookie) == 200}
+
+    await api.restart()
+    assert await signed_in() == set(lives)
+    await api.ok("DELETE", "/v1/tokens/revoked")
+    await api.token("replaced")
+    api.tick(seconds=60)
+    assert await signed_in() == {"lasting"}
+    api.tick(days=7)
+    assert await signed_in() == set()
+
+
+async def test_signing_in_leads_back_only_to_our_own_pages(quick_api):
+    api = quick_api
+    async with api.request("GET", "/usage?by=project", token=None, headers=BROWSER) as form:
+        assert (form.url.path, form.url.query["next"]) == ("/sign-in", "/usage?by=project")
+    for wanted, given in [
+        ("/usage?by=project", "/usage?by=project"),
+        *((bad, "/") for bad in ("//x.invalid", "/\\x.invalid", "https://x.invalid", "/\r\nA: b")),
+    ]:
+        reply = await post_token(api, ADMIN_TOKEN, "/sign-in?" + urlencode({"next": wanted}))
+        assert reply.headers["Location"] == given
+
+
+async def test_a_wrong_token_a_broken_form_and_another_sites_form_get_no_cookie(quick_api):
+    api = quick_api
+    wrong = await post_token(api, "wrong")
+    foreign = await post_token(api, ADMIN_TOKEN, **{"Sec-Fetch-Site": "cross-site"})
+    assert [(r.status, len(r.cookies)) for r in (wrong, foreign)] == [(401, 0), (403, 0)]
+    form = {"Content-Type": "application/x-www-form-urlencoded"}
+    assert (await api.call("POST", "/sign-in", b"token=\xff", None, form)).status == 400
+
+
+def test_a_link_works_once_and_not_for_long(monkeypatch):
+    links = sessions.OneTimeLinks()
+    code = URL(links.new("http://127.0.0.1")).query["code"]
+    monkeypatch.setattr(sessions, "LINK_LIFE_SECONDS", 0)
+    old = URL(links.new("http://127.0.0.1")).query["code"]
+    assert links.redeem(code).role == "admin"
+    for spent in (code, old, ""):
+        with pytest.raises(Unauthenticated):
+            links.redeem(spent)

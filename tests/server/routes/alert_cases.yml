@@ -1,0 +1,37 @@
+# For `promtool test rules`: the alerts whose expressions are more than a threshold.
+rule_files: [../../../deploy/prometheus-alerts.yml]
+tests:
+  - name: a standby that answers 503 is no outage, but losing the leader too is
+    interval: 1m
+    input_series:
+      - {series: 'up{job="gpuledger", instance="a"}', values: 1x9 0x9}
+      - {series: 'up{job="gpuledger", instance="b"}', values: 0x19}
+    promql_expr_test:
+      - {expr: ALERTS, eval_time: 9m, exp_samples: []}
+      - expr: count by (alertname) (ALERTS{alertstate="firing"})
+        eval_time: 15m
+        exp_samples: [{labels: '{alertname="GpuledgerHasNoLeader"}', value: 1}]
+
+  - name: only a GPU that is held and measured is idle
+    interval: 1m
+    input_series:
+      - {series: 'gpuledger_gpu_held_ratio{node="n", uuid="idle", owner="a"}', values: 1x130}
+      - {series: 'gpuledger_gpu_held_ratio{node="n", uuid="busy", owner="b"}', values: 1x130}
+      - {series: 'gpuledger_gpu_held_ratio{node="n", uuid="unknown", owner="c"}', values: 1x130}
+      - {series: 'gpuledger_gpu_utilisation_ratio{node="n", uuid="idle"}', values: 0x130}
+      - {series: 'gpuledger_gpu_utilisation_ratio{node="n", uuid="busy"}', values: 0.9x130}
+      - {series: 'gpuledger_gpu_utilisation_ratio{node="n", uuid="free"}', values: 0x130}
+    promql_expr_test:
+      - expr: count by (owner) (ALERTS{alertname="GpuledgerHeldGpuIsIdle", alertstate="firing"})
+        eval_time: 125m
+        exp_samples: [{labels: '{owner="a"}', value: 1}]
+
+  - name: a new break in the log fires, and an old one does not
+    interval: 1m
+    input_series:
+      - {series: gpuledger_log_breaks, values: 1x9 2x9}
+    promql_expr_test:
+      - {expr: 'ALERTS{alertname="GpuledgerLogLostEvents"}', eval_time: 9m, exp_samples: []}
+      - expr: count(ALERTS{alertname="GpuledgerLogLostEvents"})
+        eval_time: 12m
+        exp_samples: [{labels: "{}", value: 1}]
