@@ -116,7 +116,10 @@ class Leader:
             self.has_led.set()
             details = {"database": self._database.name, "position": writer.head.position}
             logger.info("leading", extra=details)
-            await asyncio.gather(*jobs)
+            # Not gather, which would cancel the jobs before we do. A second cancellation cuts
+            # short SQLAlchemy's closing of a connection, and the process then never exits.
+            ended, _ = await asyncio.wait(jobs, return_when=asyncio.FIRST_COMPLETED)
+            ended.pop().result()
         finally:
             if self._term:
                 position, hash_ = writer.committed
