@@ -19,7 +19,7 @@ def shared():
 @pytest.fixture
 def machine(shared):
     yield shared
-    for claim in [*waiting(shared), *shared.admin.get("/v1/assignments", dict)["claims"]]:
+    for claim in [*waiting(shared), *shared.holding()]:
         shared.admin.call("POST", f"/v1/claims/{claim['id']}/release", dict)
     until(lambda: shared.states() == ["free"] * 4)
 

@@ -15,7 +15,8 @@ from pathlib import Path
 
 import pytest
 
-from gpuledger.agent.cgroups import choice
+from gpuledger.agent.cgroups import choice, files
+from gpuledger.agent.cgroups.cgroup import Cgroup
 from gpuledger.agent.processes import Process
 from gpuledger.client.blocking import Client
 from gpuledger.client.endpoint import Endpoint
@@ -117,6 +118,8 @@ class Machine:
         chosen = {"--inventory", "--simulate"} & set(flags)
         gpus = [] if chosen or "real" in flags else ["--simulate", "4"]
         flags = [flag for flag in flags if flag != "real"]
+        if "--docker-socket" not in flags:  # never this machine's own engine
+            flags += ["--docker-socket", self.directory / "no-docker.sock"]
         return ["--node", "n1", "--socket", self.socket, "--cgroup", self.cgroup, *gpus, *flags]
 
     def spawn(self, *words, user=None, env=None, **options):
@@ -152,6 +155,9 @@ class Machine:
             lambda: (now := self.claim(claim))["state"] == "released" and now, "the release"
         )
 
+    def holding(self):
+        return self.admin.get("/v1/assignments", dict)["claims"]
+
     def gpus(self):
         return self.admin.get("/v1/gpus", dict)["gpus"]
 
@@ -170,4 +176,6 @@ class Machine:
             self.root.kill()
             for process in self.root.members():
                 process.send(signal.SIGKILL)
-        return self.root.remove()
+        # A container's runtime makes it in every hierarchy.
+        mounts = set(files.mounts().values())
+        return all(Cgroup("none", f"{mount}/{self.cgroup}").remove() for mount in mounts)

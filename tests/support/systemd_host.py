@@ -3,6 +3,7 @@
 It runs on a throw-away overlay of the small Debian that scripts/install-tools makes.
 """
 
+import shutil
 import site
 import subprocess
 from contextlib import contextmanager
@@ -16,6 +17,7 @@ IMAGE = CHECKOUT / ".tools" / "systemd-root"
 
 _BOOT = r"""
 scratch=$1 image=$2 checkout=$3 packages=$4
+shift 4
 mount -t tmpfs scratch "$scratch" && cd "$scratch" && mkdir upper work root
 mount -t overlay -o "lowerdir=$image,upperdir=upper,workdir=work" overlay root && cd root
 
@@ -26,6 +28,10 @@ mount -o bind,ro "$packages" opt/packages
 printf '/opt/source\n/opt/packages\n' > usr/lib/python3/dist-packages/gpuledger.pth
 printf '#!/bin/sh\nexec python3 -m gpuledger "$@"\n' > usr/local/bin/gpuledger
 chmod 755 usr/local/bin/gpuledger
+for program; do
+    borrowed=usr/local/bin/${program##*/}
+    touch "$borrowed" && mount -o bind,ro "$program" "$borrowed"
+done
 cp "$checkout"/deploy/*.service etc/systemd/system
 
 mount -t proc proc proc
@@ -50,22 +56,22 @@ class Host:
         unit = ["systemd-run", "--quiet", "--pipe", "--wait", "--collect", f"--slice={slice_}"]
         return [*self._enter, *unit, f"--uid={user}", "--property=KillMode=process", *words]
 
-    def run(self, script, check=True):
+    def run(self, script, check=True, input=""):
         command = self.command("sh", "-ec", script.replace("$", "$$"))
-        done = subprocess.run(command, input="", capture_output=True, text=True)
+        done = subprocess.run(command, input=input, capture_output=True, text=True)
         assert not (check and done.returncode), (script, done.stdout, done.stderr)
         return done.stdout
 
 
 @contextmanager
-def booted(machine):
-    """It lives in the machine's cgroup, and so ends with that."""
+def booted(machine, programs=()):
+    """It borrows these programs. It lives in the machine's cgroup, and so ends with that."""
     cgroup, scratch = Path(machine.root.v2, "host"), machine.directory / "host"
     cgroup.mkdir(parents=True)
     scratch.mkdir()
     entering = ["sh", "-c", f'echo $$ > {cgroup}/cgroup.procs && exec "$@"', "sh"]
     apart = ["unshare", "--cgroup", "--mount", "--pid", "--net", "--uts", "--ipc", "--fork"]
-    places = [scratch, IMAGE, CHECKOUT, site.getsitepackages()[0]]
+    places = [scratch, IMAGE, CHECKOUT, site.getsitepackages()[0], *map(shutil.which, programs)]
     with subprocess.Popen(
         [*entering, *apart, "sh", "-ec", _BOOT, "sh", *places], stdin=subprocess.DEVNULL
     ) as outer:

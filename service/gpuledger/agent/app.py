@@ -15,6 +15,7 @@ from gpuledger.agent import local
 from gpuledger.agent.cgroups import choice
 from gpuledger.agent.cgroups.cgroup import Cgroup
 from gpuledger.agent.cgroups.fence import Fence
+from gpuledger.agent.docker.engine import Engine
 from gpuledger.agent.errors import CannotStart
 from gpuledger.agent.guard import keep_guard, raise_fences
 from gpuledger.agent.hardware import Hardware
@@ -24,6 +25,7 @@ from gpuledger.agent.link import Link
 from gpuledger.agent.locks import exclusive
 from gpuledger.agent.monitor import Monitor
 from gpuledger.agent.service import Service
+from gpuledger.agent.slurm.observer import Observer
 from gpuledger.agent.supervisor import Supervisor
 from gpuledger.agent.task import Context
 from gpuledger.client.endpoint import Endpoint
@@ -45,6 +47,8 @@ class Node:
     fences: list[Fence]
     grace: float
     interval: float
+    docker_socket: Path
+    slurm_spool: Path | None  # set on a node that Slurm runs
 
 
 class Running(NamedTuple):
@@ -59,19 +63,21 @@ async def running(node: Node, endpoint: Endpoint) -> AsyncIterator[Running]:
         stack.callback(choice.tidy, node.root)
         service = Service(endpoint, node.name)
         stack.push_async_callback(service.client.close)
-        supervisor = Supervisor(
-            Context(node.journal, service, node.hardware, node.grace), node.root
-        )
+        engine, spool = Engine(str(node.docker_socket)), node.slurm_spool
+        context = Context(node.journal, service, node.hardware, node.grace, engine)
+        slurm = Observer(spool, node.journal, node.hardware, node.name) if spool else None
+        supervisor = Supervisor(context, node.root, "slurm" if slurm else None)
         stack.push_async_callback(supervisor.close)
-        monitor = Monitor(node.hardware, supervisor, service, node.interval)
+        monitor = Monitor(node.hardware, supervisor, service, node.interval, slurm)
         supervisor.recover(monitor.clear_for_release)
         await monitor.start()
 
-        link = Link(service, node.journal, supervisor, monitor)
+        link = Link(service, node.journal, supervisor, monitor, slurm)
         work = asyncio.create_task(
             first_to_end(
                 link.run(),
                 _lasting(monitor.run),
+                *([_lasting(slurm.run)] if slurm else []),
                 _lasting(partial(raise_fences, node.fences, node.hardware, link.in_step)),
                 _lasting(partial(node.hardware.keep_running_hooks, node.interval)),
                 _lasting(

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from gpuledger.agent.cgroups import bpf, limits, v1
+from gpuledger.agent.cgroups.cgroup import Cgroup
 from gpuledger.agent.cgroups.rules import Rules
 from gpuledger.agent.hardware import Hardware
 from gpuledger.agent.journal import Record
@@ -12,7 +13,16 @@ from gpuledger.core.fields import Limited
 
 
 class Confinement:
-    def __init__(self, record: Record, hardware: Hardware, on_drift: Callable[[str], None]) -> None:
+    def __init__(
+        self,
+        record: Record,
+        cgroup: Cgroup,
+        residents: Callable[[], list[Process]],
+        hardware: Hardware,
+        on_drift: Callable[[str], None],
+    ) -> None:
+        self._cgroup = cgroup
+        self._residents = residents  # which have to be in it
         self._record = record
         self._hardware = hardware
         self._on_drift = on_drift
@@ -24,13 +34,13 @@ class Confinement:
 
     def admit(self, process: Process, uid: int) -> tuple[Limited, ...]:
         """Returns the limits that are in force."""
-        in_force = self._apply()
-        self._record.cgroup.admit(process, uid)
+        in_force = self.apply()
+        self._cgroup.admit(process, uid)
         return in_force
 
     def reconcile(self) -> None:
-        record, cgroup = self._record, self._record.cgroup
-        commands = list(filter(Process.is_alive, record.commands()))
+        record, cgroup = self._record, self._cgroup
+        commands = list(filter(Process.is_alive, self._residents()))
         if (
             cgroup.enforcement == "none"
             or record.claim.ended_at
@@ -39,7 +49,7 @@ class Confinement:
             return
         drift = self._drift()
         if drift or self._rules != self._wanted():
-            self._apply()
+            self.apply()
         for process in filter(cgroup.has_lost, commands):
             drift = drift or f"process {process.pid} had left the cgroup"
             if (uid := process.uid()) is not None:
@@ -48,8 +58,8 @@ class Confinement:
             self._on_drift(drift)
         self._last_drift = drift
 
-    def _apply(self) -> tuple[Limited, ...]:
-        rules, cgroup = self._wanted(), self._record.cgroup
+    def apply(self) -> tuple[Limited, ...]:
+        rules, cgroup = self._wanted(), self._cgroup
         self._programs = cgroup.create(rules)
         self._rules = rules
         if cgroup.enforcement == "none":
@@ -65,7 +75,7 @@ class Confinement:
         return hardware.rules(record.devices)
 
     def _drift(self) -> str | None:
-        cgroup = self._record.cgroup
+        cgroup = self._cgroup
         if not all(directory.is_dir() for directory in cgroup.directories):
             return "its cgroup had been removed"
         if cgroup.enforcement == "cgroup-v1":

@@ -35,7 +35,7 @@ async def keep_guard(
         for subject in subjects:
             try:
                 if not isinstance(subject, Fence):
-                    subject.confinement.reconcile()
+                    subject.reconcile()
                 elif drift := subject.keep_up(hardware.rules()):
                     logger.warning(
                         "repaired a fence", extra={"cgroup": subject.directory, "drift": drift}

@@ -69,6 +69,7 @@ class Hardware:
         self._guarded: frozenset[Number] = frozenset()
         self._trouble: str | None = None
         self._misfit: str | None = None
+        self._warning: str | None = None
         self._built_from: object = None
 
     async def start(self, *, has_tasks: bool) -> None:
@@ -112,6 +113,12 @@ class Hardware:
         while True:
             await asyncio.sleep(HOOK_REST_TICKS * interval)
             await self._run_hooks()
+
+    def warn(self, warning: str | None) -> None:
+        """Of trouble elsewhere in the agent, which the node is to show."""
+        if warning != self._warning:
+            self._warning = warning
+            self._rebuild()
 
     def has(self, uuids: tuple[str, ...]) -> bool:
         return {gpu.uuid for gpu in self.inventory.gpus}.issuperset(uuids)
@@ -157,7 +164,10 @@ class Hardware:
     def _rebuild(self) -> None:
         survey, memory = without_readings(self.survey), self._memory
         problems = health.problems(self.survey, memory.xids)
-        warnings = [*filter(None, [self._trouble, self._misfit]), *self._hooks.failures.values()]
+        warnings = [
+            *filter(None, [self._trouble, self._misfit, self._warning]),
+            *self._hooks.failures.values(),
+        ]
         warnings += [f"GPU {index} does not answer, and is left out" for index in survey.unanswered]
         built_from = survey, problems, warnings, dict(self._hooks.last_good), memory.xids
         if built_from == self._built_from:

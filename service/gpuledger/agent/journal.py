@@ -17,10 +17,17 @@ from typing import TypeVar
 import msgspec
 
 from gpuledger.agent.cgroups.cgroup import Cgroup
+from gpuledger.agent.docker.pen import Pen
 from gpuledger.agent.meter import Totals
 from gpuledger.agent.processes import Process
 from gpuledger.core.fields import AgentReason
-from gpuledger.core.requests import Checkpoint, CommandReport, IncidentReport, RunningClaim
+from gpuledger.core.requests import (
+    Checkpoint,
+    CommandReport,
+    ContainerReport,
+    IncidentReport,
+    RunningClaim,
+)
 
 T = TypeVar("T")
 
@@ -43,6 +50,14 @@ class Record(msgspec.Struct):
     note: str | None = None
     devices: frozenset[tuple[int, int]] = frozenset()  # what its rules allow
     totals: Totals = msgspec.field(default_factory=Totals)
+    pen: Pen | None = None  # once a container has been asked for
+    docker_clients: list[Process] = []  # those of its commands that are `docker run`
+    containers: list[str] = []  # the ids of those seen
+    unreported_containers: list[ContainerReport] = []
+    restarts: bool = False  # one of them was alive at the last look, and has a restart policy
+
+    def cgroups(self) -> list[Cgroup]:
+        return [self.cgroup, self.pen.cgroup] if self.pen else [self.cgroup]
 
     def commands(self) -> list[Process]:
         return [*filter(None, [self.anchor]), *self.guests]
@@ -81,6 +96,10 @@ class Journal:
 
     def recall(self, name: str, type_: type[T]) -> T | None:
         return self._read(f"{name}.json", type_)
+
+    def keep(self, name: str, value: object) -> None:
+        """For what has no other copy, and must outlive the machine."""
+        self._write(f"{name}.json", value, sync=True)
 
     def remember(self, name: str, value: object) -> None:
         try:

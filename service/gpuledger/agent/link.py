@@ -10,6 +10,7 @@ from gpuledger.agent.jobs import first_to_end
 from gpuledger.agent.journal import Journal
 from gpuledger.agent.monitor import Monitor
 from gpuledger.agent.service import Service
+from gpuledger.agent.slurm.observer import Observer
 from gpuledger.agent.supervisor import Supervisor
 from gpuledger.client.errors import CallFailed, Refused, Unreachable
 from gpuledger.core.requests import Checkpoint, HeartbeatReport, Inventory
@@ -24,8 +25,14 @@ logger = logging.getLogger(__name__)
 
 class Link:
     def __init__(
-        self, service: Service, journal: Journal, supervisor: Supervisor, monitor: Monitor
+        self,
+        service: Service,
+        journal: Journal,
+        supervisor: Supervisor,
+        monitor: Monitor,
+        slurm: Observer | None,
     ) -> None:
+        self._slurm = slurm
         self.in_step = asyncio.Event()
         self._service = service
         self._journal = journal
@@ -76,7 +83,8 @@ class Link:
         self.in_step.set()
 
         self._accept(pulse)
-        await first_to_end(self._follow(pulse.interval), self._beat(report.inventory))
+        jobs = [self._slurm.keep_telling(self._service)] if self._slurm else []
+        await first_to_end(self._follow(pulse.interval), self._beat(report.inventory), *jobs)
 
     async def _follow(self, wait: float) -> None:
         after = None

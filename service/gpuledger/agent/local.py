@@ -38,7 +38,9 @@ def application(service: Service, supervisor: Supervisor, link: Link) -> web.App
     async def introduce(request: web.Request) -> web.Response:
         report = supervisor.report(None)
         return _json(
-            protocol.Introduction(service.node, report.enforcement, report.inventory, link.trouble)
+            protocol.Introduction(
+                service.node, report.enforcement, report.inventory, link.trouble, report.scheduler
+            )
         )
 
     async def reserve(request: web.Request) -> web.Response:

@@ -16,6 +16,7 @@ from gpuledger.agent.hardware import Hardware
 from gpuledger.agent.meter import Totals
 from gpuledger.agent.processes import Process
 from gpuledger.agent.service import Service
+from gpuledger.agent.slurm.observer import Observer
 from gpuledger.agent.supervisor import Supervisor
 from gpuledger.agent.task import Task
 from gpuledger.client.errors import CallFailed
@@ -47,8 +48,14 @@ class Holder(NamedTuple):
 
 class Monitor:
     def __init__(
-        self, hardware: Hardware, supervisor: Supervisor, service: Service, interval: float
+        self,
+        hardware: Hardware,
+        supervisor: Supervisor,
+        service: Service,
+        interval: float,
+        slurm: Observer | None,
     ) -> None:
+        self._slurm = slurm
         self.news = asyncio.Event()  # the service should hear of something now
         self.outside: Outside | None = None  # unknown, until the GPUs have been looked at
         self._hardware = hardware
@@ -131,6 +138,8 @@ class Monitor:
         return [(card.uuid, process.pid) for card in cards for process in card.processes or ()]
 
     async def _attribute(self) -> None:
+        if self._slurm and not self._uses.keys() >= set(self._running()):
+            await self._slurm.catch_up()  # or a job that has just begun would seem to have no claim
         self._uses = {(uuid, pid): await self._use(uuid, pid) for uuid, pid in self._running()}
         users: dict[str, set[str | None]] = {}
         for (uuid, _), use in self._uses.items():
@@ -153,7 +162,9 @@ class Monitor:
                 task.id == around or task.is_loose_parent_of(process)
             ):
                 return Use(task.id, None)
-        return Use(None, await processes.login_of(uid))
+        user = await processes.login_of(uid)
+        job = self._slurm and self._slurm.claim_of(uuid, user)
+        return Use(job, None) if job else Use(None, user)
 
     def _measure(self) -> None:
         now, cards, latest = monotonic(), self._cards(), {}

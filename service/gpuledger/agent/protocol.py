@@ -4,7 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from gpuledger.core.fields import Enforcement, ExitStatus, Name
+from gpuledger.core.fields import Enforcement, ExitStatus, Name, Scheduler
 from gpuledger.core.requests import Body, Inventory
 from gpuledger.core.views import ClaimView
 
@@ -13,11 +13,12 @@ RESERVE = "/local/reserve"
 START = "/local/start"
 EXIT = "/local/claims/{}/exit"
 WARNING = "/local/claims/{}/warning"
+CLAIM_LABEL = "gpuledger.claim"  # on each container
 
 EXIT_REPLY_SECONDS = 3.0  # the agent answers an exit within this, whatever the service does
 WARNING_REPLY_SECONDS = 60.0
 
-Outcome = Literal["recorded", "emptying", "stuck", "deferred"]
+Outcome = Literal["recorded", "emptying", "stuck", "deferred", "detached"]
 
 
 class Introduction(Struct, frozen=True):
@@ -25,6 +26,7 @@ class Introduction(Struct, frozen=True):
     enforcement: Enforcement
     inventory: Inventory
     trouble: str | None  # why it is out of step with the service
+    scheduler: Scheduler | None = None
 
 
 class Start(Body, frozen=True):
@@ -32,11 +34,19 @@ class Start(Body, frozen=True):
 
     program: Name
     claim: Name
+    container: bool = False  # the caller is about to become `docker run`
+
+
+class ContainerPlace(Struct, frozen=True):
+    engine: str  # its socket
+    cgroup_parent: str | None
+    ticket: str | None
 
 
 class Started(Struct, frozen=True):
     claim: ClaimView
     command: str  # names this command in its Exit
+    container: ContainerPlace | None = None
 
 
 class Exit(Body, frozen=True):
@@ -46,7 +56,10 @@ class Exit(Body, frozen=True):
 
 
 class Exited(Struct, frozen=True):
-    """`emptying`: ask again. `stuck`: a process will not die. `deferred`: the service is down."""
+    """`emptying`: ask again. `stuck`: a process will not die. `deferred`: the service is down.
+
+    `detached`: its container runs on.
+    """
 
     outcome: Outcome
     warning: str | None = None

@@ -10,6 +10,12 @@ from gpuledger.core.errors import Conflict, NotFound
 from gpuledger.core.protocol import NODE_HEADER, USER_HEADER
 from gpuledger.core.views import Assignments, ClaimView, Pulse
 
+_NOTES: dict[type[rq.Body], str] = {
+    rq.CommandReport: "commands",
+    rq.ContainerReport: "containers",
+    rq.IncidentReport: "incidents",
+}
+
 
 class Service:
     def __init__(self, endpoint: Endpoint, node: str) -> None:
@@ -57,9 +63,14 @@ class Service:
     async def assign(self, claim: str, request: rq.AssignRequest) -> ClaimView:
         return await self._tell(claim, "assign", request)
 
-    async def note(self, claim: str, report: rq.CommandReport | rq.IncidentReport) -> ClaimView:
-        is_command = isinstance(report, rq.CommandReport)
-        return await self._tell(claim, "commands" if is_command else "incidents", report)
+    async def note(
+        self, claim: str, report: rq.CommandReport | rq.ContainerReport | rq.IncidentReport
+    ) -> ClaimView:
+        return await self._tell(claim, _NOTES[type(report)], report)
+
+    async def tell_jobs(self, jobs: rq.Jobs) -> Pulse:
+        path = route("/v1/nodes/{}/jobs", self.node)
+        return await self.client.call("PUT", path, Pulse, jobs, timeout=30)
 
     async def release(self, claim: str, request: rq.ReleaseRequest) -> ClaimView:
         return await self._tell(claim, "release", request)

@@ -12,13 +12,17 @@ from msgspec.structs import replace
 
 from gpuledger.agent import processes
 from gpuledger.agent.cgroups.cgroup import Cgroup, claim_around
+from gpuledger.agent.docker.drivers import Pens
+from gpuledger.agent.docker.engine import EngineDown
+from gpuledger.agent.docker.pen import Pen
+from gpuledger.agent.errors import CannotEnforce
 from gpuledger.agent.journal import Record
 from gpuledger.agent.processes import Process
-from gpuledger.agent.protocol import Start, Started
+from gpuledger.agent.protocol import ContainerPlace, Start, Started
 from gpuledger.agent.task import Clearance, Context, Task
 from gpuledger.agent.waiters import Waiters
 from gpuledger.core.errors import Conflict, Forbidden, TooMany
-from gpuledger.core.fields import WHOLE, Limited, thousandths
+from gpuledger.core.fields import WHOLE, Limited, Scheduler, thousandths
 from gpuledger.core.grammar import from_wire
 from gpuledger.core.protocol import MAX_BODY_BYTES
 from gpuledger.core.requests import (
@@ -43,12 +47,14 @@ class Peer(NamedTuple):
 
 
 class Supervisor:
-    def __init__(self, context: Context, root: Cgroup) -> None:
+    def __init__(self, context: Context, root: Cgroup, scheduler: Scheduler | None) -> None:
+        self._scheduler = scheduler
         self.tasks: dict[str, Task] = {}
         self.leases: list[ClaimView] = []  # claims on this node that no agent has assigned
         self.changed = asyncio.Event()  # a task or a lease has begun
         self._context = context
-        self._journal, self._service, self._hardware, _ = context
+        self._journal, self._service, self._hardware, _, self._engine = context
+        self._pens = Pens(root, self._hardware)
         self._root = root
         self._boot_id = processes.boot_id()
         self._watchers: set[asyncio.Task[None]] = set()
@@ -83,21 +89,24 @@ class Supervisor:
         self._refuse_nesting(peer.process)
         claim = await self._service.claim_here(start.claim)
         self._check_joining(claim, peer.login)
+        root, pen = await self._plan_pen(claim) if start.container else (self._root, None)
         async with self._turns.setdefault(claim.id, asyncio.Lock()):
             if task := self.tasks.get(claim.id):
                 if claim.supervisor and claim.enforcement != task.record.cgroup.enforcement:
                     raise Conflict(f"this agent no longer enforces with {claim.enforcement}")
-                self._join(task, peer)
+                if pen and task.record.pen not in (None, pen):
+                    raise Conflict(f"Docker's cgroup driver has changed under claim {claim.id}")
+                await self._join(task, peer, pen)
             else:
-                claim = await self._begin(claim, peer, start.program)
-        return Started(claim, peer.process.name)
+                claim = await self._begin(self._record(claim, start.program, root), peer, pen)
+        place = ContainerPlace(self._engine.socket, pen.parent, pen.ticket) if pen else None
+        return Started(claim, peer.process.name, place)
 
     def report(self, outside: Outside | None) -> Report:
         claims = tuple(task.record.claim for task in self.tasks.values() if task.record.assigned)
         inventory, journal = self._hardware.inventory, self._journal
-        return Report(
-            inventory, self._root.enforcement, journal.supervisor, claims, journal.seen, outside
-        )
+        known = journal.supervisor, claims, journal.seen, outside
+        return Report(inventory, self._root.enforcement, *known, self._scheduler)
 
     def live(self) -> list[Task]:
         return [task for task in self.tasks.values() if task.record.assigned and not task.has_ended]
@@ -131,19 +140,25 @@ class Supervisor:
         known = {c.id for c in assignments.claims} | {hold.claim for hold in assignments.holds}
         return complete and all(task.id in known for task in self.live() if task in running_before)
 
-    async def _begin(self, claim: ClaimView, peer: Peer, program: str) -> ClaimView:
-        """Journal, rules, move, assign: after a crash at any step, nothing is left unowned."""
-        self._waiters.let_go(claim.id)
-        task = self._add(self._record(claim, program))
-        record = task.record
-        record.anchor = peer.process if claim.transient else None
+    async def _plan_pen(self, claim: ClaimView) -> tuple[Cgroup, Pen]:
         try:
-            self._check_room(claim.owner)
-            self._check_gpus(claim)
-            limits = self._join(task, peer)
+            engine = await self._engine.info()
+            return self._pens.root_for(engine), self._pens.plan(engine, claim.id, _limited(claim))
+        except (EngineDown, CannotEnforce) as error:
+            raise Conflict(str(error)) from None
+
+    async def _begin(self, record: Record, peer: Peer, pen: Pen | None) -> ClaimView:
+        """Journal, rules, move, assign: after a crash at any step, nothing is left unowned."""
+        task, program = self._add(record), record.claim.program
+        self._waiters.let_go(task.id)
+        record.anchor = peer.process if record.claim.transient else None
+        try:
+            self._check_room(record.claim.owner)
+            self._check_gpus(record.claim.gpus)
+            limits = await self._join(task, peer, pen)
             enforcement, supervisor = record.cgroup.enforcement, self._journal.supervisor
             request = AssignRequest(enforcement, supervisor, program, limits)
-            claim = await self._service.assign(claim.id, request)
+            claim = await self._service.assign(task.id, request)
             if (claim.supervisor, claim.enforcement) != (supervisor, enforcement):
                 raise Conflict(f"claim {claim.id} is in the hands of another agent of this name")
             record.claim = _running(claim, record.cgroup, program)
@@ -155,18 +170,18 @@ class Supervisor:
         logger.info("assigned", extra={"claim": claim.id, "owner": claim.owner})
         return claim
 
-    def _join(self, task: Task, peer: Peer) -> tuple[Limited, ...]:
+    async def _join(self, task: Task, peer: Peer, pen: Pen | None) -> tuple[Limited, ...]:
         record = task.record
         if task.stopping.is_set() or record.cause in ("not_started", "reboot") or task.has_ended:
             raise Conflict(f"claim {task.id} is ending, or its last start failed; try again")
-        task.add_command(peer.process)
-        return task.confinement.admit(peer.process, peer.uid)
+        limits = task.admit(peer.process, peer.uid)
+        return await task.make_room_for_containers(pen, peer.process) if pen else limits
 
     def _adopt(self, claim: ClaimView) -> Task | None:
         """A claim that is provably ours, though the journal has no record of it."""
         if not claim.supervisor or claim.id in self._turns:
             return None
-        record = self._record(claim, claim.program)
+        record = self._record(claim, claim.program, self._root)
         vanished = not record.cgroup.exists()
         if vanished and claim.supervisor != self._journal.supervisor and not self._is_dead(claim):
             return None
@@ -197,6 +212,8 @@ class Supervisor:
     def _check_joining(self, claim: ClaimView, login: str) -> None:
         if claim.owner != login:
             raise Forbidden(f"claim {claim.id} belongs to {claim.owner}, not to {login}")
+        if claim.scheduler:
+            raise Conflict(f"claim {claim.id} only records a {claim.scheduler} job")
         if claim.state == "queued":
             raise Conflict(f"claim {claim.id} is still queued; `gpuledger why` says why")
         if claim.node and claim.node != self._service.node:
@@ -215,17 +232,17 @@ class Supervisor:
             if len(claims) > MAX_RUNNING // parts or len(encode(claims)) > MAX_BODY_BYTES // parts:
                 raise TooMany(f"the {len(claims) - 1} claims that {whose} are the limit")
 
-    def _check_gpus(self, claim: ClaimView) -> None:
+    def _check_gpus(self, uuids: tuple[str, ...]) -> None:
         """What this node really has and runs comes before what the service believes."""
         live = [task.record.claim for task in self.tasks.values() if not task.has_ended]
-        for gpu in claim.gpus:
-            if not self._hardware.has((gpu.uuid,)):
-                raise Conflict(f"GPU {gpu.uuid} is no longer in this node")
-            if sum(thousandths(one.share) for one in live if gpu.uuid in one.gpus) > WHOLE:
-                raise Conflict(f"GPU {gpu.uuid} is still in use by another task; try again")
+        for uuid in uuids:
+            if not self._hardware.has((uuid,)):
+                raise Conflict(f"GPU {uuid} is no longer in this node")
+            if sum(thousandths(one.share) for one in live if uuid in one.gpus) > WHOLE:
+                raise Conflict(f"GPU {uuid} is still in use by another task; try again")
 
-    def _record(self, claim: ClaimView, program: str | None) -> Record:
-        cgroup = self._root.of_claim(claim.id, {r.name for r in from_wire(claim.resources)})
+    def _record(self, claim: ClaimView, program: str | None, root: Cgroup) -> Record:
+        cgroup = root.of_claim(claim.id, _limited(claim))
         return Record(_running(claim, cgroup, program), self._service.node, self._boot_id, cgroup)
 
     def _add(self, record: Record) -> Task:
@@ -246,6 +263,10 @@ class Supervisor:
         watcher = asyncio.create_task(watch())
         self._watchers.add(watcher)
         watcher.add_done_callback(self._watchers.discard)
+
+
+def _limited(claim: ClaimView) -> set[str]:
+    return {resource.name for resource in from_wire(claim.resources)}
 
 
 def _running(claim: ClaimView, cgroup: Cgroup, program: str | None) -> RunningClaim:

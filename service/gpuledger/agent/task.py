@@ -13,7 +13,11 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 
 from gpuledger.agent import processes
+from gpuledger.agent.cgroups.cgroup import Cgroup
 from gpuledger.agent.confinement import Confinement
+from gpuledger.agent.docker.containers import Containers
+from gpuledger.agent.docker.engine import Engine
+from gpuledger.agent.docker.pen import Pen
 from gpuledger.agent.hardware import Hardware
 from gpuledger.agent.jobs import first_to_end
 from gpuledger.agent.journal import Journal, Record
@@ -29,7 +33,8 @@ from gpuledger.agent.protocol import (
 from gpuledger.agent.service import Service
 from gpuledger.client.errors import CallFailed, Refused
 from gpuledger.core.errors import Conflict, NotFound, TooMany
-from gpuledger.core.fields import IncidentKind
+from gpuledger.core.fields import IncidentKind, Limited
+from gpuledger.core.grammar import from_wire
 from gpuledger.core.requests import CommandReport, IncidentReport, ReleaseRequest
 from gpuledger.core.times import show_duration
 
@@ -51,13 +56,19 @@ class Context(NamedTuple):
     service: Service
     hardware: Hardware
     grace: float
+    engine: Engine
 
 
 class Task:
     def __init__(self, record: Record, context: Context) -> None:
         self.record = record
         self.id = record.claim.id
-        self.confinement = Confinement(record, context.hardware, partial(self.note, "drift"))
+        self._journal, self._service, self._hardware, self._grace, self._engine = context
+        self._confinements = [self._confinement(record.cgroup, record.commands)]
+        self._containers: Containers | None = None
+        self._has_containers = asyncio.Event()
+        if record.pen:
+            self._follow(record.pen)
         self.is_summed_up = self.has_ended
         self.warned = Warned(0, None)
         self._warning_comes = asyncio.Event()
@@ -65,7 +76,6 @@ class Task:
         self.stopping = asyncio.Event()
         self.disowned = asyncio.Event()  # the service has it as released: it ends once empty
         self.unknown_to_service = False
-        self._journal, self._service, _, self._grace = context
         # Commands whose `run` has yet to report their exit status.
         self._awaited = {command.name for command in record.commands() if command.is_alive()}
         self._told = asyncio.Event()  # the release has been tried at least once
@@ -81,28 +91,51 @@ class Task:
 
     def is_loose_parent_of(self, process: Process) -> bool:
         """Without a cgroup, descent is all that says whose a process is."""
-        return not self.record.cgroup.directories and not {*self.commands()}.isdisjoint(
-            process.lineage()
-        )
+        return not {*self._loose()}.isdisjoint(process.lineage())
 
     def usage(self) -> tuple[float, float, int]:
-        cgroup = self.record.cgroup
-        pids = cgroup.pids() if cgroup.directories else [p.pid for p in self._processes()]
+        cgroups = self.record.cgroups()
+        if all(cgroup.directories for cgroup in cgroups):
+            pids = {pid for cgroup in cgroups for pid in cgroup.pids()}
+        else:
+            pids = {process.pid for process in self._processes()}
         user, system, resident = processes.usage(pids)
-        return *(cgroup.cpu_seconds() or (user, system)), resident
+        counted = [seconds for cgroup in cgroups if (seconds := cgroup.cpu_seconds())]
+        if len(counted) == len(cgroups):
+            user, system = map(sum, zip(*counted, strict=True))
+        return user, system, resident
+
+    def admit(self, process: Process, uid: int) -> tuple[Limited, ...]:
+        """Returns the limits that are in force."""
+        if process != self.record.anchor:
+            self.record.guests = [*filter(Process.is_alive, self.record.guests), process]
+        self._awaited = {process.name, *(self._awaited & {c.name for c in self.commands()})}
+        self._journal.save(self.record)
+        return self._confinements[0].admit(process, uid)
+
+    async def make_room_for_containers(self, pen: Pen, client: Process) -> tuple[Limited, ...]:
+        """Returns the limits that are in force on them."""
+        record = self.record
+        record.pen = pen
+        record.docker_clients = [*filter(Process.is_alive, record.docker_clients), client]
+        self._journal.save(record)
+        if self._containers is None:
+            self._follow(pen)
+        await pen.build(from_wire(record.claim.resources))
+        if self.stopping.is_set():
+            await pen.remove()
+            raise Conflict(f"claim {self.id} is ending")
+        return self._confinements[1].apply()
+
+    def reconcile(self) -> None:
+        for confinement in self._confinements:
+            confinement.reconcile()
 
     def note(self, kind: IncidentKind, detail: str) -> None:
         logger.warning(kind, extra={"claim": self.id, "detail": detail})
         if len(self.record.incidents) < MAX_UNREPORTED:
             self.record.incidents.append(IncidentReport(kind, detail))
             self.update()
-
-    def add_command(self, process: Process) -> None:
-        record = self.record
-        if process != record.anchor:
-            record.guests = [*filter(Process.is_alive, record.guests), process]
-        self._awaited = {process.name, *(self._awaited & {c.name for c in self.commands()})}
-        self._journal.save(record)
 
     def update(self, **changes: Any) -> None:
         """Change what we would report of the claim. A full disk must not keep a GPU taken."""
@@ -141,9 +174,14 @@ class Task:
         anchor = self.record.anchor
         if any(c.name == report.command and c.is_alive() for c in self.commands()):
             raise Conflict("that command is still running")
+        is_detached = self._containers is not None and await self._containers.are_alive()
         self._awaited.discard(report.command)
         if anchor and anchor.name == report.command:
-            self.update(exit_status=report.exit_status)
+            if is_detached and not self.stopping.is_set():
+                await self._report_promptly()
+                return self._exited("detached")
+            if self.record.claim.exit_status is None:
+                self.update(exit_status=report.exit_status)
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._told.wait(), EXIT_REPLY_SECONDS)
             if not self.has_ended:
@@ -154,16 +192,20 @@ class Task:
             raise TooMany("too many exit statuses are waiting for the service")
         self.record.unreported.append(CommandReport(report.program, report.exit_status))
         self.update()
+        await self._report_promptly()
+        return self._exited("deferred" if self.record.unreported else "recorded")
+
+    async def _report_promptly(self) -> None:
         with suppress(TimeoutError, CallFailed):
             await asyncio.wait_for(asyncio.shield(self.report_backlog()), EXIT_REPLY_SECONDS)
-        return self._exited("deferred" if self.record.unreported else "recorded")
 
     def _exited(self, outcome: Outcome) -> Exited:
         return Exited(outcome, self.warned.warning if self.stopping.is_set() else None)
 
     async def report_backlog(self) -> None:
         async with self._reporting:
-            while backlog := self.record.unreported or self.record.incidents:
+            record = self.record
+            while backlog := record.unreported_containers or record.unreported or record.incidents:
                 try:
                     await self._service.note(self.id, backlog[0])
                 except CallFailed as error:
@@ -178,6 +220,8 @@ class Task:
         if not self.has_ended:
             await self._until_over()
             await self._empty()
+        if self.record.pen:
+            await self.record.pen.remove()
         # A claim that the caller made beforehand is not lost to them because our start failed.
         if self.record.assigned or self.record.claim.transient:
             await _until(lambda: not self._awaited or not self.record.assigned, STATUS_SECONDS)
@@ -190,16 +234,34 @@ class Task:
             await _until(self._is_empty, STATUS_SECONDS)  # let the caller read why, and leave
             return
         # If we fail to watch it, that is raised here: it must not pass for the task's end.
-        await first_to_end(self.stopping.wait(), self._own_end())
+        await first_to_end(self.stopping.wait(), self._own_end(), self._record_containers())
         if self.stopping.is_set():
-            self._signal(signal.SIGTERM)
-            self._signal(signal.SIGCONT)  # a stopped process would sleep through its grace
-            await _until(self._is_empty, self._grace)
+            await self._ask_to_end()
         self.stop(None)
+        if self._containers and self._containers.exit_status is not None and self.record.anchor:
+            self.update(exit_status=self._containers.exit_status)
+
+    async def _ask_to_end(self) -> None:
+        deadline = monotonic() + self._grace
+        # `docker run` would pass our signal on, and its container would get two.
+        clients = set(self.record.docker_clients)
+        inside = set(self.record.pen.cgroup.members()) if self.record.pen else set()
+        _ask_to_end(self._processes() - clients - inside)
+        is_stopped = self._containers is None or await self._containers.stop(self._grace)
+        if not is_stopped or not inside:
+            _ask_to_end(clients | inside)
+        await _until(self._is_empty, deadline - monotonic())
+
+    async def _record_containers(self) -> None:
+        await self._has_containers.wait()
+        assert self._containers
+        await self._containers.keep_recording(lambda: asyncio.shield(self.report_backlog()))
 
     async def _own_end(self) -> None:
         if self.record.anchor:
             await self.record.anchor.ended()
+            if self._containers:
+                await self._containers.ended()
             self.record.cause = "exited"
             return
         # A claim outlives its commands. One that `run` made has no anchor only if that was lost.
@@ -209,11 +271,15 @@ class Task:
 
     async def _empty(self) -> None:
         def emptied() -> bool:
-            self.record.cgroup.kill()
-            self._signal(signal.SIGKILL)
+            for cgroup in self.record.cgroups():
+                cgroup.kill()
+            for process in self._processes():
+                process.send(signal.SIGKILL)
             return self._is_empty() and self.record.cgroup.remove()
 
-        if self.record.cgroup.ran_out_of_memory():
+        if self.record.pen:
+            self.record.pen.shut()
+        if any(cgroup.ran_out_of_memory() for cgroup in self.record.cgroups()):
             self.record.note = "the kernel killed a process for want of memory"
             self._warn(f"claim {self.id}: {self.record.note}; see --mem")
         if not await _until(emptied, STUCK_SECONDS):
@@ -253,16 +319,36 @@ class Task:
         self._warning_comes.set()
         self._warning_comes = asyncio.Event()
 
+    def _follow(self, pen: Pen) -> None:
+        containers = self._containers = Containers(self.record, pen, self._engine, self.update)
+        self._confinements.append(self._confinement(pen.cgroup, containers.main_processes))
+        self._has_containers.set()
+
+    def _confinement(self, cgroup: Cgroup, residents: Callable[[], list[Process]]) -> Confinement:
+        return Confinement(
+            self.record, cgroup, residents, self._hardware, partial(self.note, "drift")
+        )
+
     def _is_empty(self) -> bool:
-        return self.record.cgroup.is_empty() and not any(map(Process.is_alive, self.commands()))
+        is_vacant = all(cgroup.is_empty() for cgroup in self.record.cgroups())
+        return is_vacant and not any(map(Process.is_alive, [*self.commands(), *self._loose()]))
+
+    def _loose(self) -> list[Process]:
+        """Those of its main processes that no cgroup holds."""
+        loose = [] if self.record.cgroup.directories else self.commands()
+        if self._containers and not self._containers.pen.cgroup.directories:
+            loose += self._containers.main_processes()
+        return loose
 
     def _processes(self) -> set[Process]:
-        if self.record.cgroup.directories:
-            return {*self.record.cgroup.members(), *filter(Process.is_alive, self.commands())}
-        return {member for command in self.commands() for member in command.family()}
+        members = (member for cgroup in self.record.cgroups() for member in cgroup.members())
+        kin = (member for process in self._loose() for member in process.family())
+        return {*members, *kin, *filter(Process.is_alive, self.commands())}
 
-    def _signal(self, number: signal.Signals) -> None:
-        for process in self._processes():
+
+def _ask_to_end(these: set[Process]) -> None:
+    for number in (signal.SIGTERM, signal.SIGCONT):  # a stopped one would sleep through its grace
+        for process in these:
             process.send(number)
 
 

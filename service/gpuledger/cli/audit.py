@@ -101,9 +101,14 @@ def verify(
         context.exit(1)
 
     if as_json:
-        print_json({"ok": True, "position": head.position, "hash": head.hash.hex()})
+        found = {"ok": True, "position": head.position, "hash": head.hash.hex()}
+        print_json(found if chain_only else found | {"conflicts": check.fold.conflicts})
         return
     holders = "" if chain_only else ", and no GPU ever had two holders"
+    if conflicts := check.fold.conflicts:
+        holders += (
+            f", but for {count(conflicts, 'overlap')} that Slurm made, recorded as gpu.conflict"
+        )
     say(f"OK: the chain of {count(head.position, 'event')} is whole{holders}.")
     say(f"It ends at {export.show_checkpoint(head)}")
     if vouched := max((kept.position for kept in checkpoints), default=0):

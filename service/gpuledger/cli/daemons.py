@@ -158,6 +158,27 @@ _node = options.together(
         help="How long a hardware Xid withholds its GPU.",
     ),
     setting(
+        "--docker-socket",
+        metavar="PATH",
+        type=click.Path(dir_okay=False, path_type=Path, resolve_path=True),
+        default="/var/run/docker.sock",
+        show_default=True,
+        help="The engine that `gpuledger docker run` uses.",
+    ),
+    setting(
+        "--scheduler",
+        type=click.Choice(["slurm"]),
+        help="It hands out this node's GPUs. Record its jobs, and enforce nothing.",
+    ),
+    setting(
+        "--spool",
+        metavar="DIR",
+        type=click.Path(file_okay=False, path_type=Path),
+        default="/var/spool/gpuledger",
+        show_default=True,
+        help="Where Slurm's prolog and epilog leave their notes.",
+    ),
+    setting(
         "--socket",
         metavar="PATH",
         type=click.Path(dir_okay=False, path_type=Path),

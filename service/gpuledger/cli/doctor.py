@@ -69,6 +69,10 @@ def _findings() -> Iterator[Finding]:
             "agent", "FAIL", str(error), "start `gpuledger agent` or `gpuledger up` as root"
         )
     yield from _driver(agent)
+    if agent and agent.scheduler:
+        yield Finding("cgroups", "ok", f"not ours: {agent.scheduler} runs this node")
+        yield from _service(through_agent, agent)
+        return
     yield _cgroups(agent)
     yield from _service(through_agent if agent else None, agent)
     yield _isolation(agent, path)

@@ -16,6 +16,7 @@ from gpuledger.core.errors import Refusal
 _SECTIONS = {
     "Get GPUs": {
         "run": "run",
+        "docker": "docker",
         "reserve": "claims",
         "extend": "claims",
         "release": "claims",

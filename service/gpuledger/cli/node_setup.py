@@ -50,7 +50,8 @@ async def prepare(stack: AsyncExitStack, settings: Settings, *, lenient: bool) -
 
     fences = [Fence.for_agent(cgroup, root) for cgroup in settings["fence"]]
     timing = settings["grace"], settings["interval"]
-    node = app.Node(name, settings["socket"], journal, found, root, fences, *timing)
+    others = settings["docker_socket"], settings["spool"] if settings["scheduler"] else None
+    node = app.Node(name, settings["socket"], journal, found, root, fences, *timing, *others)
     return Prepared(node, why_simulated, why_unenforced)
 
 
@@ -100,6 +101,12 @@ async def _discover(
 
 
 def _enforcement(settings: Settings, found: Hardware, lenient: bool) -> tuple[Cgroup, str | None]:
+    if settings["scheduler"]:
+        if settings["fence"] or settings["enforce"] not in ("auto", "none"):
+            raise click.UsageError(
+                "with --scheduler nothing is enforced: drop --fence and --enforce"
+            )
+        return Cgroup("none"), "Slurm runs this node, and we only record its jobs"
     wanted, name = settings["enforce"], settings["cgroup"] or choice.DEFAULT_NAME
     try:
         name = choice.root_name(settings["cgroup"])

@@ -101,6 +101,16 @@ def claim_request(
     )
 
 
+def claim_or_request(
+    claim: str | None, timeout: float | None, demand: dict[str, Any]
+) -> str | ClaimRequest:
+    if claim is None:
+        return claim_request(timeout=timeout, **demand)
+    if any(value not in (None, ()) and value is not False for value in demand.values()):
+        raise click.UsageError("--claim runs in a claim as it is, so it takes no other option")
+    return claim
+
+
 def output_format(as_json: bool, as_csv: bool) -> str:
     if as_json and as_csv:
         raise click.UsageError("give --json or --csv, not both")
@@ -197,6 +207,9 @@ demand = together(
     ),
     click.option("--no-wait", is_flag=True, help="Fail if there is no room now."),
     click.option("--timeout", metavar="DURATION", type=DURATION, help="Wait no longer than this."),
+)
+joining = click.option(
+    "--claim", metavar="CLAIM|TASK", help="Run inside a claim of yours, which outlives this."
 )
 data_dir = setting(
     "--data-dir",

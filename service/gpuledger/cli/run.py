@@ -12,9 +12,7 @@ from gpuledger.cli.output import plain
 
 @click.command(context_settings={"allow_interspersed_args": False})
 @options.demand
-@click.option(
-    "--claim", metavar="CLAIM|TASK", help="Run inside a claim of yours, which outlives this."
-)
+@options.joining
 @click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED)
 def run(command: tuple[str, ...], claim: str | None, timeout: float | None, **demand: Any) -> None:
     """Run a command on GPUs of this node, and then give them back.
@@ -27,9 +25,7 @@ def run(command: tuple[str, ...], claim: str | None, timeout: float | None, **de
     gpuledger run --gpus 2 -- python train.py
     gpuledger run --model a100 --for 4h -- bash
     """
-    if claim is not None and any(v not in (None, ()) and v is not False for v in demand.values()):
-        raise click.UsageError("--claim runs in a claim as it is, so it takes no other option")
-    wanted = options.claim_request(timeout=timeout, **demand) if claim is None else claim
+    wanted = options.claim_or_request(claim, timeout, demand)
     # Arguments hold secrets, and a whole command line quoted by mistake would too.
     program = plain(os.path.basename(command[0]).partition(" ")[0])[:200] or "?"
-    sys.exit(wrapper.run(program, command, wanted, timeout))
+    sys.exit(wrapper.run(program, lambda _: command, wanted, timeout))

@@ -70,6 +70,8 @@ def print_claim(claim: ClaimView, zone: ZoneInfo) -> None:
             "enforcement": claim.enforcement or "none: it is not assigned",
             "ends": ends and moment(ends, zone),
             "program": claim.program,
+            "container": claim.container and f"{claim.container.id[:12]}, {claim.container.image}",
+            "granted by": claim.scheduler,
             "exit status": claim.exit_status,
             "stuck": claim.stuck,
             "last warning": claim.warning,

@@ -10,7 +10,7 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
@@ -28,14 +28,21 @@ from gpuledger.client.errors import CallFailed, Refused, Unreachable
 from gpuledger.core.errors import Refusal
 from gpuledger.core.grammar import to_text
 from gpuledger.core.requests import ClaimRequest
-from gpuledger.core.views import ClaimView
+from gpuledger.core.views import ClaimView, cuda_visible_devices
 
 OUR_FAILURE, CANNOT_RUN, NOT_FOUND = 125, 126, 127
 START_SECONDS = 30
 
+Command = Callable[[Started], Sequence[str]]
+
 
 def run(
-    program: str, command: Sequence[str], claim: str | ClaimRequest, timeout: float | None
+    program: str,
+    command: Command,
+    claim: str | ClaimRequest,
+    timeout: float | None,
+    *,
+    container: bool = False,
 ) -> int:
     if (socket := places.agent_socket()) is None:
         _say(NO_AGENT)
@@ -52,10 +59,10 @@ def run(
         except (CallFailed, Refusal) as error:
             _say(str(error))
             return OUR_FAILURE
-    return _run_in(agent, Start(program, claim), command)
+    return _run_in(agent, Start(program, claim, container), command)
 
 
-def _run_in(agent: Endpoint, start: Start, command: Sequence[str]) -> int:
+def _run_in(agent: Endpoint, start: Start, command: Command) -> int:
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # ignored, it would cost us the exit status
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, signals.AWAITED)
     news, child_end = os.pipe()
@@ -76,8 +83,8 @@ def _run_in(agent: Endpoint, start: Start, command: Sequence[str]) -> int:
     return status
 
 
-def _become(agent: Endpoint, start: Start, command: Sequence[str], news: int) -> NoReturn:
-    status = OUR_FAILURE
+def _become(agent: Endpoint, start: Start, command: Command, news: int) -> NoReturn:
+    status, words = OUR_FAILURE, [start.program]
     try:
         started = Client(agent, START_SECONDS).call("POST", protocol.START, Started, start)
         with suppress(BrokenPipeError), open(news, "wb") as pipe:
@@ -91,14 +98,30 @@ def _become(agent: Endpoint, start: Start, command: Sequence[str], news: int) ->
             _say(f"this node cannot enforce {' or '.join(sorted(unheld))}: it is only booked")
         for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
             signal.signal(ignored_by_python, signal.SIG_DFL)
-        os.execvpe(command[0], list(command), _environment(started.claim))
+        words = list(command(started))
+        os.execvpe(words[0], words, _environment(started.claim))
     except (CallFailed, Refusal) as error:
         _say(str(error))
     except OSError as error:
         status = NOT_FOUND if error.errno == errno.ENOENT else CANNOT_RUN
-        _say(f"{command[0]}: {'command not found' if status == NOT_FOUND else error.strerror}")
+        _say(f"{words[0]}: {'command not found' if status == NOT_FOUND else error.strerror}")
     finally:
         os._exit(status)
+
+
+def device_nodes(claim: ClaimView) -> list[str]:
+    nodes = (node for gpu in claim.gpus for node in (gpu.device, *gpu.other_devices) if node)
+    return list(dict.fromkeys(nodes))
+
+
+def variables(claim: ClaimView) -> dict[str, str]:
+    return {
+        "CUDA_VISIBLE_DEVICES": cuda_visible_devices(claim),
+        "GPULEDGER_CLAIM": claim.id,
+        "GPULEDGER_TASK": claim.task,
+        "GPULEDGER_DEVICES": ",".join(device_nodes(claim)),
+        "GPULEDGER_GRANTED": to_text(claim.resources),
+    }
 
 
 def _environment(claim: ClaimView) -> dict[bytes, bytes]:
@@ -106,19 +129,8 @@ def _environment(claim: ClaimView) -> dict[bytes, bytes]:
     pairs = (
         entry.partition(b"=") for entry in Path("/proc/self/environ").read_bytes().split(b"\0")
     )
-    nodes = (node for gpu in claim.gpus for node in (gpu.device, *gpu.other_devices) if node)
-    ours = {
-        # One id that CUDA does not know would hide all that follow it.
-        "CUDA_VISIBLE_DEVICES": ",".join(
-            g.uuid for g in claim.gpus if g.uuid[:4] in ("GPU-", "MIG-")
-        ),
-        "GPULEDGER_CLAIM": claim.id,
-        "GPULEDGER_TASK": claim.task,
-        "GPULEDGER_DEVICES": ",".join(dict.fromkeys(nodes)),
-        "GPULEDGER_GRANTED": to_text(claim.resources),
-    }
     given = {name: value for name, _, value in pairs if name}
-    return given | {name.encode(): value.encode() for name, value in ours.items()}
+    return given | {name.encode(): value.encode() for name, value in variables(claim).items()}
 
 
 class _Watcher(threading.Thread):
@@ -173,6 +185,8 @@ class _Watcher(threading.Thread):
         self._warn(exited.warning)
         if exited.outcome in ("emptying", "stuck"):
             _say(f"claim {self._claim} keeps its GPUs until its last process is gone")
+        if exited.outcome == "detached":
+            _say(f"claim {self._claim} lasts as long as its container")
         if exited.outcome == "deferred":
             _say(f"the service is down; the agent will see to claim {self._claim} when it is back")
 

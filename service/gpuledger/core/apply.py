@@ -26,8 +26,8 @@ def apply(state: State, event: Event) -> Claim | None:
         case ev.NodeRegistered():
             state.put_node(_registered(state.nodes.get(fact.node), fact))
         case ev.NodeConnected():
-            node = state.nodes[fact.node]
-            state.put_node(replace(node, has_agent=True, enforcement=fact.enforcement))
+            node = replace(state.nodes[fact.node], has_agent=True, scheduler=fact.scheduler)
+            state.put_node(replace(node, enforcement=fact.enforcement))
         case ev.NodeSilent():
             state.put_node(replace(state.nodes[fact.node], silent_since=event.occurred_at))
         case ev.NodeReturned():
@@ -68,6 +68,7 @@ def apply(state: State, event: Event) -> Claim | None:
             ev.LeaderStarted()
             | ev.ClockMarked()
             | ev.GpuDuplicated()
+            | ev.GpuConflict()
             | ev.GpuFaulted()
             | ev.GpuRecovered()
         ):
@@ -144,6 +145,8 @@ def advance(claim: Claim | None, event: Event) -> Claim:
             )
         case ev.ClaimIncident() | ev.ClaimPromoted():
             return replace(claim, position=at)
+        case ev.ClaimContainerSeen():
+            return replace(claim, position=at, container=fact.container)
         case ev.ClaimRenumbered():
             return replace(claim, position=at, gpus=fact.gpus)
         case ev.ClaimCommandEnded():
@@ -202,12 +205,15 @@ def _reserved(event: Event, fact: ev.ClaimReserved, queued_at: datetime | None) 
         gang=fact.gang,
         gpu_memory_mib=fact.gpu_memory_mib,
         went_before=fact.went_before,
+        scheduler=fact.scheduler,
     )
 
 
 def _apply_to_claim(state: State, event: Event, fact: ev.ClaimFact) -> Claim:
     claim, queue = advance(state.live(fact.claim), event), state.queue
     match fact:
+        case ev.ClaimReserved() if fact.scheduler:  # it has no part in our sharing
+            state.add_claim(claim)
         case ev.ClaimReserved():
             came_at = state.remove_waiter(claim.id).position if claim.queued_at else event.position
             state.add_claim(claim)
@@ -216,7 +222,8 @@ def _apply_to_claim(state: State, event: Event, fact: ev.ClaimFact) -> Claim:
             state.mix.note(shape_of(len(fact.gpus), fact.share_milli, fact.resources, fact.models))
         case ev.ClaimReleased():
             state.remove_claim(claim)
-            queue.fair_share.change(claim.owner, -claim.gpu_milli, event.time)
+            if not claim.scheduler:
+                queue.fair_share.change(claim.owner, -claim.gpu_milli, event.time)
             state.vacancies.note(claim.uuids, claim.share_milli, event.occurred_at)
         case ev.ClaimQueued():
             state.add_waiter(Waiter(claim, fact.demand, event.position, queue.granted))

@@ -44,6 +44,11 @@ class EndCommand(Command, frozen=True):
     request: rq.CommandReport
 
 
+class NoteContainer(Command, frozen=True):
+    claim: str
+    request: rq.ContainerReport
+
+
 class NoteIncident(Command, frozen=True):
     claim: str
     request: rq.IncidentReport
@@ -108,6 +113,21 @@ class TakeReport(Command, frozen=True):
     node: str
     report: rq.Report
     finished: dict[str, Claim] = {}  # the reported claims that history knows as released
+
+
+class BeginJob(Command, frozen=True):
+    node: str
+    job: rq.Job
+
+
+class EndJob(Command, frozen=True):
+    node: str
+    job: rq.Job
+
+
+class CloseLostJobs(Command, frozen=True):
+    node: str
+    known: frozenset[str]
 
 
 class NoteBreak(Command, frozen=True):

@@ -17,9 +17,10 @@ from gpuledger.core.fields import (
     Limited,
     ReleaseReason,
     Role,
+    Scheduler,
 )
 from gpuledger.core.readings import Summary
-from gpuledger.core.records import Gpu
+from gpuledger.core.records import Container, Gpu
 from gpuledger.core.resources import Resource
 from gpuledger.core.scheduling.quotas import Quota, Scope
 
@@ -88,6 +89,7 @@ class NodeRegistered(NodeFact, frozen=True):
 class NodeConnected(NodeFact, frozen=True):
     type = "node.connected"
     enforcement: Enforcement | None
+    scheduler: Scheduler | None = None
 
 
 class NodeSilent(NodeFact, frozen=True):
@@ -141,6 +143,16 @@ class GpuDuplicated(NodeFact, frozen=True):
     type = "gpu.duplicated"
     gpu: str
     also_on: tuple[str, ...]
+
+
+class GpuConflict(NodeFact, frozen=True):
+    """Another scheduler says that it gave this claim a GPU that was held at the time."""
+
+    type = "gpu.conflict"
+    gpu: str
+    claim: str
+    owner: str
+    holders: dict[str, str]  # claim -> owner, of those that still hold it
 
 
 class HoldPlaced(NodeFact, frozen=True):
@@ -209,6 +221,8 @@ class ClaimReserved(ClaimFact, frozen=True):
     gpu_memory_mib: int | None = None
     went_before: tuple[str, ...] = ()
     waited: bool = False  # a claim.queued came before it
+    scheduler: Scheduler | None = None
+    conflicts: tuple[str, ...] = ()  # GPUs that this scheduler gave it while they were held
 
 
 class ClaimAssigned(ClaimFact, frozen=True):
@@ -234,6 +248,12 @@ class ClaimCommandEnded(ClaimFact, frozen=True):
     type = "claim.command_ended"
     program: str
     exit_status: int
+
+
+class ClaimContainerSeen(ClaimFact, frozen=True):
+    type = "claim.container"
+    container: Container
+    enforcement: Enforcement
 
 
 class ClaimIncident(ClaimFact, frozen=True):
@@ -311,6 +331,7 @@ FACTS: tuple[type[Fact], ...] = (
     GpuRecovered,
     GpuUsedOutside,
     GpuDuplicated,
+    GpuConflict,
     HoldPlaced,
     HoldLifted,
     ClaimQueued,
@@ -321,6 +342,7 @@ FACTS: tuple[type[Fact], ...] = (
     ClaimExtended,
     ClaimRenumbered,
     ClaimCommandEnded,
+    ClaimContainerSeen,
     ClaimIncident,
     ClaimIdle,
     ClaimReleasing,

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from gpuledger.core import chain, promises
 from gpuledger.core.apply import apply
 from gpuledger.core.chain import GENESIS, Entry, Head
+from gpuledger.core.events import ClaimReserved
 from gpuledger.core.state import State
 
 
@@ -14,6 +15,7 @@ class Fold:
     def __init__(self, head: Head = GENESIS, state: State | None = None) -> None:
         self.head = head
         self.state = state or State()
+        self.conflicts = 0  # overlaps that another scheduler made, and that are recorded as such
 
     def take(self, entries: Iterable[Entry]) -> None:
         """Raise BadLog at the first entry that breaks the chain or a promise."""
@@ -22,4 +24,6 @@ class Fold:
             event = chain.decode(entry)
             promises.check(self.state, event)
             apply(self.state, event)
+            if isinstance(event.data, ClaimReserved):
+                self.conflicts += len(event.data.conflicts)
             self.head = head

@@ -23,7 +23,9 @@ def notices_of(event: Event) -> list[Notice]:
         case ev.NodeRegistered():
             return _inventory(fact)
         case ev.NodeConnected():
-            return [Notice(fact.type, f"enforcement {fact.enforcement or 'unknown'}", fact.node)]
+            run_by = f", run by {fact.scheduler}" if fact.scheduler else ""
+            detail = f"enforcement {fact.enforcement or 'unknown'}{run_by}"
+            return [Notice(fact.type, detail, fact.node)]
         case ev.NodeSilent():
             return [Notice(fact.type, "last heard from", fact.node)]
         case ev.NodeReturned():
@@ -47,6 +49,10 @@ def notices_of(event: Event) -> list[Notice]:
         case ev.GpuDuplicated():
             detail = f"also reported by {', '.join(fact.also_on)}"
             return [Notice(fact.type, detail, fact.node, fact.gpu)]
+        case ev.GpuConflict():
+            others = ", ".join(f"{owner} (claim {c})" for c, owner in fact.holders.items())
+            detail = f"given to {fact.owner} (claim {fact.claim}) while held by "
+            return [Notice(fact.type, detail + (others or "an earlier claim"), fact.node, fact.gpu)]
         case ev.HoldPlaced() | ev.HoldLifted():
             detail = f"claim {fact.claim}: {fact.reason}"
             return [Notice(fact.type, detail, fact.node, gpu) for gpu in fact.gpus or [None]]
@@ -94,7 +100,9 @@ def claim_detail(fact: ev.Fact) -> str:
         case ev.ClaimReserved():
             recovered = ", recorded again from its agent's report" if fact.recovered else ""
             borrowed = ", beyond a quota" if fact.borrowed else ""
-            return f"for {fact.owner}, task {fact.task}{recovered}{borrowed}"
+            given = f", by {fact.scheduler}" if fact.scheduler else ""
+            conflict = ", in conflict with another holder" if fact.conflicts else ""
+            return f"for {fact.owner}, task {fact.task}{recovered}{borrowed}{given}{conflict}"
         case ev.ClaimQueued():
             return f"{fact.demand}, at priority {fact.demand.priority}"
         case ev.ClaimPromoted():
@@ -110,6 +118,8 @@ def claim_detail(fact: ev.Fact) -> str:
             return "now index " + ", ".join(str(gpu.index) for gpu in fact.gpus)
         case ev.ClaimCommandEnded():
             return f"{fact.program}, exit status {fact.exit_status}"
+        case ev.ClaimContainerSeen():
+            return f"{fact.container.id}, image {fact.container.image}, {fact.enforcement}"
         case ev.ClaimIncident():
             return f"{fact.kind}: {fact.detail}"
         case ev.ClaimReleasing() | ev.ClaimCancelled():

@@ -62,6 +62,12 @@ def _double_booking(state: State, fact: ev.ClaimReserved) -> str | None:
     if len({gpu.uuid for gpu in fact.gpus}) != len(fact.gpus):
         return f"claim {fact.claim} lists one GPU twice"
     for gpu in fact.gpus:
+        if (
+            gpu.uuid in fact.conflicts
+            and fact.scheduler
+            and state.is_run_by(fact.node, fact.scheduler)
+        ):
+            continue  # not our grant, and the record says that it overlaps
         if state.free_milli(gpu.uuid) < fact.share_milli:
             others = ", ".join(state.holders[gpu.uuid])
             return f"two holders: {gpu.uuid} goes to claim {fact.claim} while {others} holds it"

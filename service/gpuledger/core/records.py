@@ -4,7 +4,7 @@ from datetime import datetime
 
 from msgspec import Struct
 
-from gpuledger.core.fields import ClaimState, Enforcement, Limited, ReleaseReason, Role
+from gpuledger.core.fields import ClaimState, Enforcement, Limited, ReleaseReason, Role, Scheduler
 from gpuledger.core.readings import Summary
 from gpuledger.core.resources import Resource
 
@@ -33,6 +33,11 @@ class Outsider(Struct, frozen=True):
     unclaimed: bool  # no lease of theirs covered it, when it was recorded
 
 
+class Container(Struct, frozen=True):
+    id: str
+    image: str
+
+
 class Node(Struct, frozen=True):
     name: str
     gpus: tuple[Gpu, ...]
@@ -46,6 +51,11 @@ class Node(Struct, frozen=True):
     warnings: tuple[str, ...] = ()
     cordon: str | None = None
     outsiders: tuple[Outsider, ...] = ()
+    scheduler: Scheduler | None = None  # which hands out its GPUs, while we only look on
+
+    @property
+    def why_not_ours(self) -> str:
+        return f"the GPUs of node {self.name} are handed out by {(self.scheduler or '').title()}"
 
     def users_outside(self, uuid: str) -> tuple[str | None, ...]:
         return tuple(outsider.user for outsider in self.outsiders if outsider.gpu == uuid)
@@ -92,6 +102,8 @@ class Claim(Struct, frozen=True, gc=False, omit_defaults=True):
     yields_to: str | None = None  # the waiter that has preempted it
     found_idle_at: datetime | None = None
     warning: str | None = None  # the last that it was given
+    container: Container | None = None  # the last that was started in it
+    scheduler: Scheduler | None = None  # which granted it, if we did not
 
     @property
     def uuids(self) -> tuple[str, ...]:

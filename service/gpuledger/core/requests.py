@@ -26,6 +26,7 @@ from gpuledger.core.fields import (
     Position,
     Priority,
     Role,
+    Scheduler,
     Seconds,
     Share,
     Uuid,
@@ -35,6 +36,7 @@ from gpuledger.core.readings import ClaimReading, Reading, Summary
 from gpuledger.core.resources import ANYONE, Resource
 
 MAX_RUNNING = 2000  # claims in one report
+MAX_JOBS = 300
 
 _PER_NODE = Meta(max_length=MAX_GPUS_PER_NODE)
 Value = Note | Annotated[int, Meta(ge=-(2**53), le=2**53)] | float
@@ -106,12 +108,13 @@ class ClaimRequest(Body, frozen=True):
 
 
 class AssignRequest(Body, frozen=True):
-    """Empty for a lease. The fields are for the node's agent."""
+    """A lease lasts for `duration`, unless the claim has its own. The rest is for the agent."""
 
     enforcement: Enforcement = "none"
     supervisor: Name | None = None
     program: Name | None = None
     limits: Annotated[tuple[Limited, ...], Meta(max_length=2)] = ()
+    duration: Seconds | None = None
 
 
 class ExtendRequest(Body, frozen=True):
@@ -158,6 +161,12 @@ class IncidentReport(Body, frozen=True):
 class CommandReport(Body, frozen=True):
     program: Name
     exit_status: ExitStatus
+
+
+class ContainerReport(Body, frozen=True):
+    id: Name
+    image: Note
+    enforcement: Enforcement
 
 
 class GpuReport(Body, frozen=True):
@@ -220,10 +229,37 @@ class RunningClaim(Body, frozen=True):
     borrowed: bool = False
     gang: ClaimId | None = None
     gpu_memory_mib: Mebibytes | None = None
+    container: ContainerReport | None = None
 
     def __post_init__(self) -> None:
         _refuse_repeats("UUID", list(self.gpus))
         _resources(self.resources)
+
+
+class Job(Body, frozen=True):
+    """What a node's own scheduler gave a job there. The agent chooses the claim's `id`."""
+
+    id: ClaimId
+    task: Name
+    owner: Name
+    gpus: Annotated[tuple[Uuid, ...], _PER_NODE]
+    began_at: Moment
+    project: Name | None = None
+    ended_at: Moment | None = None
+    cause: AgentReason | None = None
+    exit_status: ExitStatus | None = None
+
+    def __post_init__(self) -> None:
+        _refuse_repeats("UUID", list(self.gpus))
+
+
+class Jobs(Body, frozen=True):
+    """Every job that runs, and those that have ended since this was last answered."""
+
+    jobs: Annotated[tuple[Job, ...], Meta(max_length=MAX_JOBS)]
+
+    def __post_init__(self) -> None:
+        _refuse_repeats("claim", [job.id for job in self.jobs])
 
 
 class Checkpoint(Body, frozen=True):
@@ -253,6 +289,7 @@ class Report(Body, frozen=True):
     claims: Annotated[tuple[RunningClaim, ...], Meta(max_length=MAX_RUNNING)] = ()
     seen: Checkpoint | None = None
     outside: Outside | None = None
+    scheduler: Scheduler | None = None
 
     def __post_init__(self) -> None:
         _refuse_repeats("claim", [claim.id for claim in self.claims])

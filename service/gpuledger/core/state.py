@@ -211,12 +211,17 @@ class State:
         homes = self.homes.get(uuid, ())
         return sorted(n for n in homes if n != node and not self.nodes[n].silent_since)
 
+    def is_run_by(self, node: str, scheduler: str) -> bool:
+        return node in self.nodes and self.nodes[node].scheduler == scheduler
+
     def why_closed(self, node: Node) -> str | None:
         """Why a node takes no new claims, if it does not."""
         if node.silent_since:
             return f"node {node.name} is silent"
         if node.name in self.awaited:
             return f"waiting for the agent of {node.name} to report"
+        if node.scheduler:
+            return node.why_not_ours
         if node.cordon:
             return f"node {node.name} is cordoned: {node.cordon}"
         return None

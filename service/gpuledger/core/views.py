@@ -13,10 +13,11 @@ from gpuledger.core.fields import (
     Limited,
     ReleaseReason,
     Role,
+    Scheduler,
 )
 from gpuledger.core.grammar import Value, to_wire
 from gpuledger.core.readings import ClaimReading, Reading, Summary
-from gpuledger.core.records import Break, Gap, Gpu, Hold
+from gpuledger.core.records import Break, Container, Gap, Gpu, Hold
 from gpuledger.core.state import State
 
 
@@ -26,6 +27,7 @@ class ClaimView(Struct, frozen=True, gc=False):
     `limits` names the resources that the kernel holds it to. `usage` is its newest reading, and
     `summary` sums up its life once it is released. A claim that waits has a `place` in the queue,
     and no `node` unless it named one. `gang` is the id of the first of the claims granted with it.
+    `container` is the last one started in it. `scheduler` granted it, if gpuledger did not.
     """
 
     id: str
@@ -63,6 +65,8 @@ class ClaimView(Struct, frozen=True, gc=False):
     gang: str | None = None
     gpu_memory_mib: int | None = None
     warning: str | None = None
+    container: Container | None = None
+    scheduler: Scheduler | None = None
 
 
 class TaskView(Struct, frozen=True):
@@ -116,6 +120,7 @@ class NodeView(Struct, frozen=True):
     cordon: str | None
     links: dict[str, dict[str, str]]
     warnings: tuple[str, ...]
+    scheduler: Scheduler | None = None
 
 
 class NodePage(Struct, frozen=True):
@@ -217,7 +222,14 @@ def claim_view(claim: records.Claim, state: State | None = None) -> ClaimView:
         gang=claim.gang,
         gpu_memory_mib=claim.gpu_memory_mib,
         warning=claim.warning,
+        container=claim.container,
+        scheduler=claim.scheduler,
     )
+
+
+def cuda_visible_devices(claim: ClaimView) -> str:
+    """Only NVIDIA's: one id that CUDA does not know would hide all that follow it."""
+    return ",".join(gpu.uuid for gpu in claim.gpus if gpu.uuid[:4] in ("GPU-", "MIG-"))
 
 
 def gpu_view(state: State, node: records.Node, gpu: Gpu) -> GpuView:
@@ -264,6 +276,7 @@ def node_view(state: State, node: records.Node) -> NodeView:
         cordon=node.cordon,
         links=node.links,
         warnings=node.warnings,
+        scheduler=node.scheduler,
     )
 
 

@@ -109,7 +109,8 @@ async def _last_held_whole(database: Database, gpu: str, before_us: int) -> int 
     )
     share = select(claims.c.share_milli).where(claims.c.position == latest.c.position)
     query = select(func.max(latest.c.reserved_us)).where(share.scalar_subquery() == WHOLE)
-    found: int | None = (await database.fetch(query))[0][0]
+    overlaps = select(notices).where(notices.c.gpu == gpu, notices.c.type == ev.GpuConflict.type)
+    found: int | None = (await database.fetch(query.where(~overlaps.exists())))[0][0]
     return found
 
 

@@ -13,7 +13,7 @@ from gpuledger.agent.cgroups.rules import Rules
 from gpuledger.agent.processes import Process
 from gpuledger.core.fields import Enforcement
 
-_OF_A_CLAIM = re.compile(rb"/claim-([0-9a-f]{16})(?:[/ ]|$)", re.MULTILINE)
+_OF_A_CLAIM = re.compile(rb"/(?:claim|gpuledger)-([0-9a-f]{16})(?:[/ .]|$)", re.MULTILINE)
 _LABEL = "trusted.gpuledger"  # an extended attribute that only root can read or write
 
 

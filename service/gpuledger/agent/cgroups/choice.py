@@ -49,6 +49,11 @@ def every_hierarchy(name: str) -> Cgroup:
     return Cgroup("none", *(f"{mounts[kind]}/{name}" if kind in mounts else None for kind in kinds))
 
 
+def name_of(root: Cgroup) -> str:
+    mount = files.mounts()["devices" if root.v1 else "v2"]
+    return str(root.enforcing.relative_to(mount))
+
+
 def choose(wanted: str, name: str, rules: Rules, gpus: Sequence[GpuReport]) -> Cgroup:
     """Our root cgroup, for `wanted` of auto, v1, v2 or none. The `rules` deny every GPU."""
     at = every_hierarchy(name)
@@ -79,8 +84,10 @@ def tidy(root: Cgroup) -> None:
             if not Path("/proc", probe.name.removeprefix("probe-")).exists():
                 with suppress(OSError):
                     probe.rmdir()
+    # A container's runtime makes it in the other hierarchies too.
+    for mount in set(files.mounts().values()) if root.directories else ():
         with suppress(OSError):
-            directory.rmdir()
+            Path(mount, name_of(root)).rmdir()
 
 
 def _why_not(root: Cgroup, rules: Rules, gpus: Sequence[GpuReport]) -> str | None:

@@ -30,6 +30,14 @@ def apply(cgroup: Cgroup, resources: Iterable[Resource]) -> tuple[Limited, ...]:
     return tuple(in_force)
 
 
+def as_properties(resources: Iterable[Resource]) -> list[str]:
+    """For a unit, whose files systemd would otherwise put back at its next reload."""
+    resources = list(resources)
+    cpus, mem = (amount_of(resources, name) for name in ("cpus", "mem"))
+    properties = [f"CPUQuota={max(1, round(cpus * 100 / WHOLE))}%"] if cpus else []
+    return properties + ([f"MemoryMax={mem * 2**20 // WHOLE}", "MemorySwapMax=0"] if mem else [])
+
+
 def _limit_cpus(cgroup: Cgroup, milli: int) -> None:
     quota = max(LEAST_QUOTA_US, milli * PERIOD_US // WHOLE)
     if cgroup.cpu:

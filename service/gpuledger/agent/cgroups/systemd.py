@@ -1,7 +1,10 @@
 """A place for tasks under systemd, where each cgroup has one writer and it is usually not us."""
 
+import asyncio
 import subprocess
 import time
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from gpuledger.agent.cgroups import files
@@ -34,6 +37,31 @@ def delegated_cgroup() -> str:
             f"systemd gave no scope for the tasks ({error}); see --cgroup"
         ) from None
     return f"{scope}/claims"
+
+
+def slice_of(claim: str) -> str:
+    return f"{SLICE.removesuffix('.slice')}-{claim}.slice"
+
+
+async def start_slice(unit: str, properties: list[str]) -> None:
+    await _systemctl("start", unit)
+    if properties:
+        await _systemctl("set-property", "--runtime", unit, *properties)
+
+
+async def stop_slice(unit: str) -> None:
+    with suppress(OSError):
+        await _systemctl("stop", unit)
+        if Path("/run/systemd/system.control", f"{unit}.d").exists():
+            await _systemctl("revert", unit)
+
+
+async def _systemctl(*words: str) -> None:
+    run = partial(subprocess.run, capture_output=True, check=True, timeout=START_SECONDS)
+    try:
+        await asyncio.to_thread(run, ["systemctl", *words])
+    except subprocess.SubprocessError as error:
+        raise OSError(str(error)) from None
 
 
 def _start() -> str:

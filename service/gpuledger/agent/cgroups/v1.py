@@ -70,4 +70,5 @@ def _has_been_shut(cgroup: Path) -> bool:
 
 
 def _lines(devices: Iterable[Number]) -> list[str]:
-    return [f"c {major}:{minor} rwm" for major, minor in devices]
+    """Making a node opens nothing, and a runtime fails unless it can allow that for every one."""
+    return [f"c {major}:{minor} rw" for major, minor in devices]

@@ -9,8 +9,8 @@ from gpuledger.core.errors import Conflict, Forbidden, NotLive
 from gpuledger.core.events import Fact
 from gpuledger.core.fields import ReleaseReason
 from gpuledger.core.readings import Summary
-from gpuledger.core.records import Caller, Claim, Hold
-from gpuledger.core.requests import AssignRequest, ReleaseRequest
+from gpuledger.core.records import Caller, Claim, Container, Hold
+from gpuledger.core.requests import AssignRequest, ContainerReport, ReleaseRequest
 from gpuledger.core.state import State
 from gpuledger.core.times import show_duration
 
@@ -38,11 +38,12 @@ def assign(state: State, command: cmd.Assign, now: datetime) -> list[Fact]:
                 request.limits,
             )
         ]
-    if request != AssignRequest():
+    if request != AssignRequest(duration=request.duration):
         raise Forbidden("only the node's agent may say how a claim is enforced")
     if claim.state == "assigned":
         return []
-    expires_at = _within_quota(state, claim, claim.deadline or now + LEASE_LIFE)
+    life = timedelta(seconds=request.duration) if request.duration else LEASE_LIFE
+    expires_at = _within_quota(state, claim, claim.deadline or now + life)
     return [ev.ClaimAssigned(claim.id, "none", expires_at)]
 
 
@@ -70,6 +71,8 @@ def release(state: State, command: cmd.Release, now: datetime) -> list[Fact]:
         require_node(caller, hold.node)
         return [lifted(hold, "the agent reports that its processes are gone")]
     claim = _live(state, caller, command.claim)
+    if not request.force:
+        _require_ours(claim)
     if claim.state == "queued":
         return [ev.ClaimCancelled(claim.id, "cancelled", request.reason)]
     if caller.role == "agent":
@@ -117,6 +120,17 @@ def end_command(state: State, command: cmd.EndCommand, now: datetime) -> list[Fa
     claim = _granted(state, command.caller, command.claim)
     require_node(command.caller, claim.node)
     return [ev.ClaimCommandEnded(claim.id, command.request.program, command.request.exit_status)]
+
+
+def note_container(state: State, command: cmd.NoteContainer, now: datetime) -> list[Fact]:
+    claim = _granted(state, command.caller, command.claim)
+    require_node(command.caller, claim.node)
+    seen = container_seen(claim.id, command.request)
+    return [] if seen.container == claim.container else [seen]
+
+
+def container_seen(claim: str, report: ContainerReport) -> ev.ClaimContainerSeen:
+    return ev.ClaimContainerSeen(claim, Container(report.id, report.image), report.enforcement)
 
 
 def note_incident(state: State, command: cmd.NoteIncident, now: datetime) -> list[Fact]:
@@ -213,6 +227,12 @@ def _granted(state: State, caller: Caller, claim_id: str) -> Claim:
 
 def _active(state: State, caller: Caller, claim_id: str) -> Claim:
     claim = _granted(state, caller, claim_id)
+    _require_ours(claim)
     if claim.state == "releasing":
         raise Conflict(f"claim {claim.id} is being released ({claim.release_reason})")
     return claim
+
+
+def _require_ours(claim: Claim) -> None:
+    if claim.scheduler:
+        raise Conflict(f"claim {claim.id} only records a {claim.scheduler} job; change it there")

@@ -19,7 +19,7 @@ def check(state: State, command: cmd.CheckIdle, now: datetime) -> list[Fact]:
 
 def _check(state: State, claim: Claim, now: datetime) -> list[Fact]:
     limit = state.quotas.shortest("idle", claim.owner, claim.project)
-    if not limit or claim.state == "releasing":
+    if not limit or claim.state == "releasing" or claim.scheduler:
         return []
     # One worker may well wait on the others.
     idle = min(state.readings.idle_seconds(c.node, c.id) or 0 for c in state.gang_of(claim))

@@ -120,13 +120,15 @@ def _why_never(fitting: Fitting) -> str | None:
     state, demand = fitting.state, fitting.demand
     if not state.nodes:
         return "no node is registered yet"
+    nodes = [state.nodes[demand.node]] if demand.node else state.nodes.values()
+    if all(node.scheduler for node in nodes):
+        return next(iter(nodes)).why_not_ours
     if reason := _why_not_these(state, demand) if demand.uuids else _why_no_such(state, demand):
         return reason
     least = 0 if demand.mixed_models or demand.uuids else demand.count
-    nodes = [state.nodes[demand.node]] if demand.node else state.nodes.values()
     teams: Counter[Model] = Counter()
     large = []
-    for node in nodes:
+    for node in (node for node in nodes if not node.scheduler):
         sizes = state.sizes[node.name].items()
         if not least or any(n >= least and demand.share_of(m, mib) for m, (n, mib) in sizes):
             large.append(node)
@@ -179,7 +181,11 @@ def _why_none_of(fitting: Fitting, nodes: list[Node]) -> str:
     able = list(filter(bare.could_ever_serve, nodes))
     if not able:
         aside = any(gpu.project for node in nodes for gpu in node.gpus)
-        why = "too many are set aside for other projects" if aside else "no node has so many"
+        why = (
+            "too many are set aside for other projects"
+            if aside
+            else "no node that we hand out has so many"
+        )
         return f"{demand.gpus_in_words()} can never fit: {why}"
     where = f"node {able[0].name}" if len(able) == 1 else "any node with such GPUs"
     selected = next(filter(fitting.selects, able), None)

@@ -76,8 +76,8 @@ def _about_the_node(state: State, command: cmd.TakeReport, now: datetime) -> lis
     name, report = command.node, command.report
     node = state.nodes.get(name)
     facts = nodes.inventory_changes(state, name, report.inventory)
-    if node is None or node.enforcement != report.enforcement:
-        facts.append(ev.NodeConnected(name, report.enforcement))
+    if node is None or (node.enforcement, node.scheduler) != (report.enforcement, report.scheduler):
+        facts.append(ev.NodeConnected(name, report.enforcement, report.scheduler))
     if node and node.silent_since:
         facts += nodes.returned(state, name, nodes.gpus_of(report.inventory))
     return facts + nodes.outside_use(state, name, report.outside)
@@ -128,6 +128,8 @@ def _recover(
         assigned = _assigned(running, supervisor, began, now)
         reserved = _reserved(running, command.node, gpus, began, now)
         facts += [replace(reserved, waited=running.id in state.queue.waiting), assigned]
+        if running.container:
+            facts.append(claims.container_seen(running.id, running.container))
         if running.ended_at:
             ended = claims.clamp(running.ended_at, assigned.occurred_at or began, now)
             facts.append(

@@ -88,7 +88,7 @@ class Turn:
             expires_at = min(expires_at, now + UNASSIGNED_LIFE)
         if self.longest:
             expires_at = min(expires_at, now + timedelta(seconds=self.longest))
-        passed = self.in_the_way_of(seat) if self.state.queue.waiting else ()
+        passed = self.in_the_way_of(seat) if self.state.queue.waiting and deadline else ()
         is_gang = demand.nodes > 1
         return ClaimReserved(
             claim=_worker_id(asker.claim, number) if number else asker.claim,

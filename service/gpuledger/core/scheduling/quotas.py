@@ -69,7 +69,7 @@ class Quotas:
         self._held: dict[Account, dict[tuple[Model, bool], int]] = {}  # by model and preemptible
 
     def count(self, claim: Claim, sign: int) -> None:
-        for account in _accounts(claim.owner, claim.project):
+        for account in () if claim.scheduler else _accounts(claim.owner, claim.project):
             held = self._held.setdefault(account, {})
             for gpu in claim.gpus:
                 key = gpu.model, claim.preemptible

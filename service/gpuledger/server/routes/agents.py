@@ -3,10 +3,11 @@
 from gpuledger.core import commands as cmd
 from gpuledger.core import views
 from gpuledger.core.chain import Head
+from gpuledger.core.decisions import jobs
 from gpuledger.core.decisions.access import require_node
 from gpuledger.core.fields import NodeName
 from gpuledger.core.records import SYSTEM, Claim
-from gpuledger.core.requests import HeartbeatReport, Report
+from gpuledger.core.requests import HeartbeatReport, Jobs, Report
 from gpuledger.core.views import Pulse
 from gpuledger.server.routing import Call, Routes
 from gpuledger.store import log, stories
@@ -46,6 +47,22 @@ async def report(call: Call, name: NodeName, body: Report) -> Pulse:
         call.submit(cmd.TakeReport(call.caller, name, body, finished))
         call.state.reported(name)
         call.term.writer.serve_queue()
+    return _pulse(call, name)
+
+
+@routes("PUT", "/v1/nodes/{name}/jobs")
+async def take_jobs(call: Call, name: NodeName, body: Jobs) -> Pulse:
+    """Record the jobs of a node whose report named a `scheduler`, with their true times.
+
+    A repeat is harmless. An overlap is recorded as a conflict. A job left out is closed as lost.
+    """
+    require_node(call.caller, name)
+    async with call.term.seats.turn(name):
+        finished = await _finished(call, [job.id for job in body.jobs])
+        known = frozenset(job.id for job in body.jobs)
+        call.submit(cmd.CloseLostJobs(call.caller, name, known))
+        for step in jobs.steps(call.caller, name, [j for j in body.jobs if j.id not in finished]):
+            call.submit(step)
     return _pulse(call, name)
 
 

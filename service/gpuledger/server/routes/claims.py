@@ -113,6 +113,12 @@ async def end_command(call: Call, id: Name, body: rq.CommandReport) -> ClaimView
     return await _change(call, id, cmd.EndCommand(call.caller, id, body))
 
 
+@routes("POST", "/v1/claims/{id}/containers")
+async def note_container(call: Call, id: Name, body: rq.ContainerReport) -> ClaimView:
+    """Record a container that was made in a claim. For the node's agent."""
+    return await _change(call, id, cmd.NoteContainer(call.caller, id, body))
+
+
 @routes("POST", "/v1/claims/{id}/incidents")
 async def note_incident(call: Call, id: Name, body: rq.IncidentReport) -> ClaimView:
     """Record that a claim's rules had drifted, or that it is stuck or overruns. For its agent."""

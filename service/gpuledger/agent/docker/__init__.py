@@ -1,0 +1,1 @@
+"""Containers: the place that confines them, and following them through their engine."""

@@ -1,0 +1,125 @@
+"""The few calls that the agent makes to Docker's engine."""
+
+import time
+from typing import TypeVar
+
+import aiohttp
+import msgspec
+from msgspec import Struct, field
+
+CALL_SECONDS = 10
+
+T = TypeVar("T")
+
+
+class EngineDown(Exception):
+    """It gave no usable answer, so nothing is known."""
+
+
+class Info(Struct, rename="pascal"):
+    cgroup_driver: str
+    cgroup_version: str = "1"
+
+
+class _State(Struct, rename="pascal"):
+    status: str
+    pid: int
+    exit_code: int
+
+
+class _Policy(Struct, rename="pascal"):
+    name: str = ""
+
+
+class _HostConfig(Struct, rename="pascal"):
+    restart_policy: _Policy
+
+
+class _Config(Struct, rename="pascal"):
+    image: str
+
+
+class Inspected(Struct, rename="pascal"):
+    id: str
+    state: _State
+    host_config: _HostConfig
+    config: _Config
+
+    @property
+    def is_alive(self) -> bool:
+        """By its status: one that is between restarts is alive, and has no process."""
+        return self.state.status in ("running", "paused", "restarting")
+
+    @property
+    def restarts(self) -> bool:
+        return self.host_config.restart_policy.name not in ("", "no")
+
+
+class _Listed(Struct, rename="pascal"):
+    id: str
+
+
+class _Actor(Struct, rename="pascal"):
+    id: str = field(name="ID")
+    attributes: dict[str, str]
+
+
+class Happening(Struct, rename="pascal"):
+    action: str
+    actor: _Actor
+
+
+class Engine:
+    def __init__(self, socket: str) -> None:
+        self.socket = socket
+
+    async def info(self) -> Info:
+        return _decode(await self._call("GET", "/info"), Info)
+
+    async def containers(self, label: str) -> list[Inspected]:
+        """Unlike the list, an inspection waits for a start that is under way."""
+        listed = await self._call("GET", "/containers/json", all="1", filters=_only(label=label))
+        ids = [container.id for container in _decode(listed, list[_Listed])]
+        found = [await self._call("GET", f"/containers/{id_}/json") for id_ in ids]
+        return [_decode(body, Inspected) for body in found if body]
+
+    async def happenings(self, label: str) -> list[Happening]:
+        """The only trace of one that has been removed. The engine keeps its last 256."""
+        filters = _only(label=label, type="container")
+        body = await self._call(
+            "GET", "/events", since="1", until=f"{time.time():.9f}", filters=filters
+        )
+        return [_decode(line, Happening) for line in body.splitlines()]
+
+    async def stop(self, container: str, grace: float) -> None:
+        """Only the engine can end one that is paused, or keep one from restarting."""
+        await self._call("POST", f"/containers/{container}/stop", grace, t=str(round(grace)))
+
+    async def _call(self, method: str, path: str, longer: float = 0, **query: str) -> bytes:
+        """Empty for what is gone. Each has a new connection: a stopping engine accepts none."""
+        timeout = aiohttp.ClientTimeout(total=CALL_SECONDS + longer)
+        try:
+            async with (
+                aiohttp.ClientSession(connector=aiohttp.UnixConnector(self.socket)) as session,
+                session.request(
+                    method, f"http://docker{path}", params=query, timeout=timeout
+                ) as reply,
+            ):
+                if reply.status == 404:
+                    return b""
+                reply.raise_for_status()
+                return await reply.read()
+        except (aiohttp.ClientError, OSError) as error:
+            reason = str(error) or "no answer in time"
+            raise EngineDown(f"cannot reach Docker at {self.socket}: {reason}") from None
+
+
+def _only(**filters: str) -> str:
+    return msgspec.json.encode({name: [value] for name, value in filters.items()}).decode()
+
+
+def _decode(body: bytes, type_: type[T]) -> T:
+    try:
+        return msgspec.json.decode(body, type=type_)
+    except msgspec.DecodeError as error:
+        raise EngineDown(f"Docker's answer is not understood: {error}") from None

@@ -1,0 +1,1 @@
+"""A node that Slurm runs: its jobs are recorded, and nothing is enforced."""

@@ -1,0 +1,84 @@
+"""Recording what a node's own scheduler has done. It has happened, so an overlap is no refusal."""
+
+from collections.abc import Sequence
+from datetime import datetime
+
+from gpuledger.core import commands as cmd
+from gpuledger.core import events as ev
+from gpuledger.core.decisions import claims
+from gpuledger.core.decisions.access import require_node
+from gpuledger.core.errors import Conflict
+from gpuledger.core.events import Fact
+from gpuledger.core.fields import EPOCH, WHOLE
+from gpuledger.core.records import Caller, Gpu, Node
+from gpuledger.core.requests import Job, ReleaseRequest
+from gpuledger.core.state import State
+
+
+def steps(caller: Caller, node: str, jobs: Sequence[Job]) -> list[cmd.Command]:
+    """In the order in which they happened. At one moment, a job makes way before the next."""
+    timed: list[tuple[datetime, int, cmd.Command]] = []
+    for job in jobs:
+        timed.append((job.began_at, 1, cmd.BeginJob(caller, node, job)))
+        if job.ended_at:
+            when = (job.ended_at, 0) if job.ended_at > job.began_at else (job.began_at, 1)
+            timed.append((*when, cmd.EndJob(caller, node, job)))
+    return [step for *_, step in sorted(timed, key=lambda each: each[:2])]
+
+
+def begin(state: State, command: cmd.BeginJob, now: datetime) -> list[Fact]:
+    node, job = _node(state, command), command.job
+    if state.live(job.id):
+        return []
+    for uuid in job.gpus:
+        if node.name not in state.homes.get(uuid, ()) and state.live_twins(uuid, node.name):
+            raise Conflict(f"job {job.task} names {uuid}, which is in another node")
+    began, cards = claims.clamp(job.began_at, EPOCH, now), {gpu.uuid: gpu for gpu in node.gpus}
+    conflicts = tuple(
+        uuid
+        for uuid in job.gpus
+        if uuid in state.holders or began < state.vacancies.earliest([uuid], WHOLE)
+    )
+    reserved = ev.ClaimReserved(
+        claim=job.id,
+        task=job.task,
+        owner=job.owner,
+        node=node.name,
+        gpus=tuple(cards.get(uuid, Gpu(uuid, -1)) for uuid in job.gpus),
+        expires_at=None,
+        worker=node.name,
+        project=job.project,
+        scheduler=node.scheduler,
+        conflicts=conflicts,
+        occurred_at=began,
+    )
+    facts: list[Fact] = [reserved, ev.ClaimAssigned(job.id, "none", None, occurred_at=began)]
+    for uuid in conflicts:
+        holders = {claim.id: claim.owner for claim in state.holders_of(uuid)}
+        facts.append(ev.GpuConflict(node.name, uuid, job.id, job.owner, holders, occurred_at=began))
+    return facts
+
+
+def end(state: State, command: cmd.EndJob, now: datetime) -> list[Fact]:
+    node, job = _node(state, command), command.job
+    claim = state.claims.get(job.id)
+    if claim is None or (claim.node, claim.scheduler) != (node.name, node.scheduler):
+        return []
+    ending = ReleaseRequest(
+        cause=job.cause or "exited", exit_status=job.exit_status, occurred_at=job.ended_at
+    )
+    return [claims.emptied(state, claim, ending, now)]
+
+
+def close_lost(state: State, command: cmd.CloseLostJobs, now: datetime) -> list[Fact]:
+    here = state.claims_on(_node(state, command).name)
+    lost = (claim for claim in here if claim.scheduler and claim.id not in command.known)
+    return [claims.released(state, claim, "lost", None) for claim in lost]
+
+
+def _node(state: State, command: cmd.BeginJob | cmd.EndJob | cmd.CloseLostJobs) -> Node:
+    require_node(command.caller, command.node)
+    node = state.nodes.get(command.node)
+    if node is None or not node.scheduler:
+        raise Conflict(f"node {command.node} has not reported a scheduler of its own")
+    return node
