@@ -1,6 +1,35 @@
-"""Hands out GPUs, has the kernel enforce it, and remembers who held what.
+"""gpuledger hands out GPUs, has the kernel enforce it, and remembers who held what.
 
-The command line and the REST routes are the public surface. These modules are not.
+The names in `__all__` are the Python client, and are public. The modules below are not.
 """
 
+from importlib import import_module
+from typing import TYPE_CHECKING
+
 __version__ = "0.1.0"
+
+__all__ = [
+    "AsyncClient",
+    "CallFailed",
+    "Claim",
+    "ClaimEnded",
+    "ClaimView",
+    "Client",
+    "Refused",
+    "Unreachable",
+    "claim",
+]
+
+if TYPE_CHECKING:
+    from gpuledger.client.errors import CallFailed, ClaimEnded, Refused, Unreachable
+    from gpuledger.client.flows import Claim
+    from gpuledger.client.public import AsyncClient, Client, claim
+    from gpuledger.core.views import ClaimView
+else:
+
+    def __getattr__(name: str) -> object:
+        """On demand, because every command imports this package."""
+        for module in ("errors", "public") if name in __all__ else ():
+            if found := getattr(import_module(f"gpuledger.client.{module}"), name, None):
+                return found
+        raise AttributeError(f"module 'gpuledger' has no attribute {name!r}")

@@ -10,9 +10,10 @@ from typing import BinaryIO
 import click
 from click.core import ParameterSource
 
-from gpuledger.cli import connect, options
+from gpuledger.cli import options
 from gpuledger.cli.output import count, print_json, say
 from gpuledger.cli.progress import progress
+from gpuledger.client import connect
 from gpuledger.client.blocking import Client
 from gpuledger.client.endpoint import route
 from gpuledger.core import export

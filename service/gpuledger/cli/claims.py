@@ -7,8 +7,9 @@ from typing import Any
 
 import click
 
-from gpuledger.cli import connect, options, waiting
+from gpuledger.cli import options, waiting
 from gpuledger.cli.output import count, print_json, say, tell
+from gpuledger.client import connect
 from gpuledger.client.blocking import Client
 from gpuledger.client.endpoint import route
 from gpuledger.client.errors import Refused

@@ -9,8 +9,9 @@ from typing import Any
 import click
 import msgspec
 
-from gpuledger.cli import options, places
+from gpuledger.cli import options
 from gpuledger.cli.options import DURATION, parsed_by, setting
+from gpuledger.client import places
 from gpuledger.core import grammar
 from gpuledger.core.errors import Invalid
 from gpuledger.core.fields import NodeName

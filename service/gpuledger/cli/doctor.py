@@ -18,8 +18,9 @@ from gpuledger.agent.discovery.nvml import Nvml
 from gpuledger.agent.discovery.survey import Survey
 from gpuledger.agent.errors import DiscoveryFailed
 from gpuledger.agent.protocol import NODE, Introduction
-from gpuledger.cli import connect, options, places
+from gpuledger.cli import options
 from gpuledger.cli.output import count, print_json, say
+from gpuledger.client import connect, places
 from gpuledger.client.blocking import Client
 from gpuledger.client.endpoint import Endpoint, route
 from gpuledger.client.errors import CallFailed

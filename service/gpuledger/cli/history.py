@@ -11,10 +11,11 @@ from zoneinfo import ZoneInfo
 
 import click
 
-from gpuledger.cli import connect, options
+from gpuledger.cli import options
 from gpuledger.cli.follow import follow_log
 from gpuledger.cli.output import Csv, JsonItems, Table, clock, doubt, say
 from gpuledger.cli.progress import progress
+from gpuledger.client import connect
 from gpuledger.client.endpoint import route
 from gpuledger.core.answers import HistoryPage, Holding, NoticeView
 from gpuledger.core.times import parse_time, show_duration

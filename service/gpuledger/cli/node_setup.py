@@ -21,7 +21,7 @@ from gpuledger.agent.discovery.survey import Source
 from gpuledger.agent.errors import CannotEnforce, CannotStart, NoGpus
 from gpuledger.agent.hardware import Hardware
 from gpuledger.agent.journal import Journal
-from gpuledger.cli import connect, places
+from gpuledger.client import connect, places
 from gpuledger.client.endpoint import Endpoint
 
 STAND_INS = 8

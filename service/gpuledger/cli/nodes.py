@@ -4,8 +4,9 @@ from collections import Counter
 
 import click
 
-from gpuledger.cli import connect, options
+from gpuledger.cli import options
 from gpuledger.cli.output import count, model_of, print_fields, print_json, print_table, say, tell
+from gpuledger.client import connect
 from gpuledger.client.blocking import Client
 from gpuledger.client.endpoint import route
 from gpuledger.core import grammar

@@ -11,7 +11,7 @@ from zoneinfo import ZoneInfo
 import click
 import msgspec
 
-from gpuledger.cli import places
+from gpuledger.client import places
 from gpuledger.core import grammar
 from gpuledger.core.errors import Invalid
 from gpuledger.core.fields import explain

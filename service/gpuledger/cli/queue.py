@@ -5,8 +5,9 @@ from itertools import islice
 
 import click
 
-from gpuledger.cli import claims, connect, options
+from gpuledger.cli import claims, options
 from gpuledger.cli.output import print_json, print_table, say
+from gpuledger.client import connect
 from gpuledger.client.endpoint import route
 from gpuledger.core.sharing_views import QueuePage, Waiting, Why
 from gpuledger.core.times import show_duration

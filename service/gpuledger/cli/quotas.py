@@ -5,8 +5,9 @@ from typing import Any
 
 import click
 
-from gpuledger.cli import connect, options
+from gpuledger.cli import options
 from gpuledger.cli.output import print_json, print_table, say, tell
+from gpuledger.client import connect
 from gpuledger.client.endpoint import route
 from gpuledger.core.errors import Invalid
 from gpuledger.core.requests import MembersRequest, QuotaRequest

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import click
 
-from gpuledger.cli import places
+from gpuledger.client import places
 from gpuledger.client.endpoint import Endpoint
 from gpuledger.core.errors import BadLog
 from gpuledger.core.records import FIRST_ADMIN, Caller

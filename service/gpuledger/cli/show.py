@@ -4,7 +4,7 @@ from zoneinfo import ZoneInfo
 
 import click
 
-from gpuledger.cli import claims, connect, options
+from gpuledger.cli import claims, options
 from gpuledger.cli.output import (
     model_of,
     moment,
@@ -14,6 +14,7 @@ from gpuledger.cli.output import (
     readings,
     say,
 )
+from gpuledger.client import connect
 from gpuledger.client.endpoint import route
 from gpuledger.core.answers import Steps
 from gpuledger.core.grammar import to_text

@@ -8,7 +8,7 @@ from zoneinfo import ZoneInfo
 import click
 import msgspec
 
-from gpuledger.cli import connect, options
+from gpuledger.cli import options
 from gpuledger.cli.idle import print_idle
 from gpuledger.cli.output import (
     Csv,
@@ -21,6 +21,7 @@ from gpuledger.cli.output import (
     readings,
     say,
 )
+from gpuledger.client import connect
 from gpuledger.client.endpoint import route
 from gpuledger.core.times import show_duration
 from gpuledger.core.views import ClaimView, Fleet, GpuView

@@ -5,8 +5,9 @@ from zoneinfo import ZoneInfo
 
 import click
 
-from gpuledger.cli import connect, options
+from gpuledger.cli import options
 from gpuledger.cli.output import clock, print_json, print_table, say, tell
+from gpuledger.client import connect
 from gpuledger.client.endpoint import route
 from gpuledger.core.fields import Role
 from gpuledger.core.requests import TokenRequest

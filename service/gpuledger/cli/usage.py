@@ -8,9 +8,10 @@ from zoneinfo import ZoneInfo
 import click
 import msgspec
 
-from gpuledger.cli import connect, options
+from gpuledger.cli import options
 from gpuledger.cli.output import Csv, JsonItems, Table, clock, doubt, say
 from gpuledger.cli.progress import progress
+from gpuledger.client import connect
 from gpuledger.client.endpoint import route
 from gpuledger.core.answers import Usage, UsageRow
 

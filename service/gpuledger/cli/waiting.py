@@ -8,7 +8,7 @@ from math import inf
 
 from gpuledger.client.blocking import Client
 from gpuledger.client.endpoint import route
-from gpuledger.client.errors import CallFailed, Refused
+from gpuledger.client.errors import CallFailed
 from gpuledger.core.errors import Conflict, NoRoom
 from gpuledger.core.requests import ReleaseRequest
 from gpuledger.core.sharing_views import Why
@@ -58,7 +58,7 @@ def _wait(client: Client, claim: ClaimView, timeout: float | None, tell: Tell) -
             path = route("/v1/claims/{}", claim.id, after=claim.position, wait=f"{wait:.3f}")
             claim, is_cut_off = asker.get(path, ClaimView), False
         except CallFailed as error:
-            if isinstance(error, Refused) and error.status < 500:
+            if not error.is_passing:
                 raise
             if not is_cut_off:
                 tell(f"{error}; claim {claim.id} goes on waiting")

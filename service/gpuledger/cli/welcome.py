@@ -6,9 +6,9 @@ import shutil
 import sys
 from pathlib import Path
 
-from gpuledger.cli import places
 from gpuledger.cli.node_setup import Prepared
 from gpuledger.cli.output import count, print_fields, say
+from gpuledger.client import places
 
 
 def print_welcome(prepared: Prepared, url: str, database: str, data_dir: Path) -> None:

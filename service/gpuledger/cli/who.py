@@ -4,9 +4,10 @@ from zoneinfo import ZoneInfo
 
 import click
 
-from gpuledger.cli import connect, options
+from gpuledger.cli import options
 from gpuledger.cli.output import Csv, doubt, moment, print_json, print_steps, say
 from gpuledger.cli.show import print_claim
+from gpuledger.client import connect
 from gpuledger.client.endpoint import route
 from gpuledger.core.answers import Holder, Who
 

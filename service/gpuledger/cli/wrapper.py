@@ -19,10 +19,11 @@ import msgspec
 
 from gpuledger.agent import protocol
 from gpuledger.agent.protocol import Exit, Exited, Start, Started, Warned
-from gpuledger.cli import places, signals, waiting
-from gpuledger.cli.connect import NO_AGENT
+from gpuledger.cli import signals, waiting
 from gpuledger.cli.output import plain
+from gpuledger.client import places
 from gpuledger.client.blocking import Client
+from gpuledger.client.connect import NO_AGENT
 from gpuledger.client.endpoint import Endpoint, route
 from gpuledger.client.errors import CallFailed, Refused, Unreachable
 from gpuledger.core.errors import Refusal

@@ -1,1 +1,1 @@
-"""The REST client: blocking for the command line, asynchronous for the agent."""
+"""REST clients: blocking for the command line, asynchronous for the agent, and the public one."""

@@ -16,7 +16,11 @@ class AsyncClient:
     def __init__(self, endpoint: Endpoint, headers: Mapping[str, str] | None = None) -> None:
         self.endpoint = endpoint
         # No limit on connections: long polls must never keep a release waiting.
-        connector = aiohttp.TCPConnector(limit=0, ssl=endpoint.tls() or True)
+        connector = (
+            aiohttp.UnixConnector(endpoint.socket, limit=0)
+            if endpoint.socket
+            else aiohttp.TCPConnector(limit=0, ssl=endpoint.tls() or True)
+        )
         self._session = aiohttp.ClientSession(
             connector=connector, headers={**endpoint.headers, **(headers or {})}
         )

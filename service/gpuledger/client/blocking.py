@@ -3,7 +3,7 @@
 import http.client
 import io
 import socket
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
 from typing import Protocol, TypeVar
 from urllib.parse import urlsplit
@@ -31,8 +31,15 @@ class Client:
     def get(self, path: str, reply: type[T]) -> T:
         return self.call("GET", path, reply)
 
-    def call(self, method: str, path: str, reply: type[T], body: object = None) -> T:
-        with self._response(method, path, encode(body)) as response:
+    def call(
+        self,
+        method: str,
+        path: str,
+        reply: type[T],
+        body: object = None,
+        headers: Mapping[str, str] | None = None,
+    ) -> T:
+        with self._response(method, path, encode(body), headers) as response:
             return decode(response.status, response.read(), reply)
 
     def pages(self, path: str | None, reply: type[Page]) -> Iterator[Page]:
@@ -52,7 +59,7 @@ class Client:
 
     @contextmanager
     def _response(
-        self, method: str, path: str, body: bytes | None
+        self, method: str, path: str, body: bytes | None, headers: Mapping[str, str] | None = None
     ) -> Iterator[http.client.HTTPResponse]:
         endpoint = self.endpoint
         url = urlsplit(endpoint.url)
@@ -67,7 +74,12 @@ class Client:
                     connection.sock = socket.socket(socket.AF_UNIX)
                     connection.sock.settimeout(self._timeout)
                     connection.sock.connect(endpoint.socket)
-                connection.request(method, url.path.rstrip("/") + path, body, endpoint.headers)
+                connection.request(
+                    method,
+                    url.path.rstrip("/") + path,
+                    body,
+                    {**endpoint.headers, **(headers or {})},
+                )
                 yield connection.getresponse()
         except (OSError, http.client.HTTPException) as error:
             raise endpoint.unreachable(error) from None

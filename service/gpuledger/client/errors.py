@@ -1,4 +1,4 @@
-"""The two ways in which a call fails."""
+"""The two ways in which a call fails, and the end of a claim that was wanted."""
 
 from http import HTTPStatus
 
@@ -7,8 +7,12 @@ import msgspec
 from gpuledger.core.protocol import Problem
 
 
-class CallFailed(Exception):
+class ClaimEnded(Exception):
     pass
+
+
+class CallFailed(Exception):
+    is_passing = True  # the same call may well work in a moment
 
 
 class Unreachable(CallFailed):
@@ -20,6 +24,7 @@ class Refused(CallFailed):
         super().__init__(problem.detail)
         self.problem = problem
         self.status = problem.status
+        self.is_passing = problem.status in (502, 503, 504)
 
     @classmethod
     def parse(cls, status: int, body: bytes) -> "Refused":
