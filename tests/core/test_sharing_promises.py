@@ -7,6 +7,7 @@ import msgspec
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
+from msgspec.structs import replace
 
 from gpuledger.core import commands as cmd
 from gpuledger.core import errors, snapshot
@@ -51,6 +52,9 @@ class Judge:
                 case ev.ClaimReleased():
                     held = self.held.pop(fact.claim)
                     assert held.preemptible or fact.reason != "preempted"
+                case ev.ClaimBorrowing():
+                    assert self.held[fact.claim].preemptible
+                    self.held[fact.claim] = replace(self.held[fact.claim], borrowed=True)
                 case ev.QuotaSet():
                     self.quotas[fact.scope, fact.name] = fact.quota
 

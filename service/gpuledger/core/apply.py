@@ -134,6 +134,8 @@ def advance(claim: Claim | None, event: Event) -> Claim:
                 release_reason=fact.reason,
                 note=fact.note,
             )
+        case ev.ClaimBorrowing():
+            return replace(claim, position=at, borrowed=True)
         case ev.ClaimIdle():
             return replace(claim, position=at, found_idle_at=event.time, warning=fact.warning)
         case ev.ClaimIncident(kind="overrun"):
@@ -218,6 +220,7 @@ def _apply_to_claim(state: State, event: Event, fact: ev.ClaimFact) -> Claim:
             came_at = state.remove_waiter(claim.id).position if claim.queued_at else event.position
             state.add_claim(claim)
             queue.note_grant(claim, came_at)
+            state.plan.quota_waits.note_grant(claim)
             queue.fair_share.change(claim.owner, claim.gpu_milli, event.time)
             state.mix.note(shape_of(len(fact.gpus), fact.share_milli, fact.resources, fact.models))
         case ev.ClaimReleased():

@@ -262,6 +262,12 @@ class ClaimIncident(ClaimFact, frozen=True):
     detail: str
 
 
+class ClaimBorrowing(ClaimFact, frozen=True):
+    """An ordinary claim has taken its place in a quota."""
+
+    type = "claim.borrowing"
+
+
 class ClaimIdle(ClaimFact, frozen=True):
     type = "claim.idle"
     warning: str
@@ -344,6 +350,7 @@ FACTS: tuple[type[Fact], ...] = (
     ClaimCommandEnded,
     ClaimContainerSeen,
     ClaimIncident,
+    ClaimBorrowing,
     ClaimIdle,
     ClaimReleasing,
     ClaimReleased,

@@ -28,11 +28,11 @@ class Snapshot(Struct, frozen=True):
     keys: list[Key]
     vacancies: Vacancies
     gpu_cordons: dict[str, str]
-    queue: SavedQueue = SavedQueue()
-    mix: SavedMix = SavedMix()
-    meters: dict[str, Meter] = {}
-    quotas: tuple[tuple[Account, Quota], ...] = ()
-    members: dict[str, frozenset[str]] = {}
+    queue: SavedQueue
+    mix: SavedMix
+    meters: dict[str, Meter]
+    quotas: tuple[tuple[Account, Quota], ...]
+    members: dict[str, frozenset[str]]
 
 
 def interval(state: State) -> int:

@@ -5,6 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gpuledger.core.commands import Assign
+from gpuledger.core.records import Caller
 from tests.support.ledger import ALICE, BOB, CAROL, GRACE, Ledger
 
 
@@ -118,3 +119,44 @@ def test_like_claims_take_no_more_victims_than_they_can_use(ledger, quota, victi
     for _ in range(5):
         ledger.join(gpus=1)
     assert ledger.state_of(*held).count("releasing") == victims
+
+
+def test_unlike_claims_take_no_more_victims_than_their_quota_can_use(ledger):
+    ledger.node("n2")
+    ledger.quota("alice", gpus=4)
+    held = [yielding(ledger, gpus=4) for _ in range(2)]
+    for duration in (100, 200):
+        ledger.join(gpus=4, duration=duration)
+    assert ledger.state_of(*held).count("releasing") == 1
+
+
+def test_a_mixed_gang_takes_no_victims_for_seats_that_its_quota_forbids(ledger):
+    ledger.node("n2")
+    held = [yielding(ledger, gpus=4) for _ in range(2)]
+    ledger.node("t", model="T4")
+    ledger.enforce(ledger.reserve(CAROL, gpus=4))
+    ledger.quota("alice", models={"A100": 4})
+    ledger.join(gpus=4, nodes=2, mixed_models=True)
+    assert ledger.state_of(*held) == ["assigned"] * 2
+
+
+def test_nobody_is_preempted_for_room_that_is_coming_free_anyway(ledger):
+    ledger.node("n2")
+    ending, held = ledger.enforce(ledger.reserve(CAROL, gpus=4)), yielding(ledger, gpus=4)
+    ledger.release(ending, CAROL)
+    ledger.join(gpus=4)
+    assert ledger.state_of(held) == ["assigned"]
+
+
+def test_a_waiter_does_not_lose_the_node_that_it_is_clearing(ledger):
+    for name in ("n1", "n2", "n3"):
+        ledger.node(name)
+        ledger.enforce(ledger.reserve(CAROL, gpus=2, node=name))
+        for _ in range(2):
+            yielding(ledger, gpus=1, node=name)
+    ledger.join(Caller("dan", "user"), gpus=4)
+    waiter, victims = ledger.join(gpus=2), 0
+    while ending := [c for c in ledger.state.claims.values() if c.state == "releasing"]:
+        ledger.finish(ending[0])
+        victims += 1
+    assert (victims, ledger.state_of(waiter)) == (2, ["reserved"])

@@ -116,3 +116,24 @@ def test_only_an_admin_sets_quotas_and_members(ledger):
         ledger.do(cmd.SetQuota(ALICE, ("user", "alice"), rq.QuotaRequest(gpus=9)))
     with pytest.raises(errors.Forbidden):
         ledger.do(cmd.ChangeMembers(ALICE, "vision", rq.MembersRequest(add=("alice",))))
+
+
+def test_small_claims_do_not_starve_a_large_one_of_their_shared_quota(ledger):
+    ledger.quota("vision", "project", gpus=4)
+    small = ledger.join(BOB, gpus=1, project="vision")
+    large = ledger.join(ALICE, gpus=4, project="vision")
+    for _ in range(17):
+        last, small = small, ledger.join(BOB, gpus=1, project="vision")
+        if small.state == "queued":
+            assert f"kept for claim {large.id}" in ledger.why(small)
+        ledger.finish(last)
+        if small.state == "queued":
+            break
+    assert ledger.state_of(large, small) == ["reserved", "queued"]
+
+
+def test_preemptible_claims_borrow_once_an_ordinary_one_takes_their_quota(ledger):
+    ledger.quota("alice", gpus=4)
+    older, younger = (ledger.enforce(ledger.reserve(gpus=2, preemptible=True)) for _ in range(2))
+    ledger.reserve(gpus=2)
+    assert [ledger.now_of(claim).borrowed for claim in (older, younger)] == [False, True]

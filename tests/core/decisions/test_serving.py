@@ -6,6 +6,7 @@ from gpuledger.core import commands as cmd
 from gpuledger.core import errors
 from gpuledger.core import requests as rq
 from gpuledger.core.decisions import serving, turn
+from gpuledger.core.fold import Fold
 from gpuledger.core.records import SYSTEM, Caller
 from tests.support.ledger import ADMIN, ALICE, BOB, CAROL, Ledger
 
@@ -182,3 +183,31 @@ def test_one_far_back_gets_room_that_those_in_front_cannot_use(ledger):
     ledger.release(holder, Caller("agent", "agent", "t4"))
     latecomer = ledger.join(BOB, gpus=1)
     assert ledger.state_of(last, latecomer) == ["reserved", "queued"]
+
+
+def test_those_who_wait_for_one_gpu_do_not_cost_another_waiter_its_hold_on_the_node():
+    ledger = Ledger()
+    ledger.node("n1")
+    ledger.enforce(ledger.reserve(CAROL, gpu_ids=[0], node="n1"))
+    small = ledger.enforce(ledger.reserve(BOB, gpus=1))
+    for number in range(20):
+        ledger.join(Caller(f"user-{number}", "user"), gpu_ids=[0], node="n1")
+    large, late = ledger.join(ALICE, gpus=3), ledger.join(BOB, gpus=1, priority=-5)
+    ledger.finish(small)
+    assert ledger.state_of(large, late) == ["reserved", "queued"]
+
+
+def test_a_new_leader_copes_with_a_waiter_whose_node_is_gone():
+    ledger = Ledger()
+    for name in ("n1", "n2"):
+        ledger.node(name, 1)
+        ledger.reserve(gpus=1)
+    for number in range(20):
+        ledger.join(Caller(f"user-{number}", "user"), gpus=1)
+    waiter = ledger.join(BOB, gpus=1, node="n2")
+    ledger.do(cmd.RemoveNode(ADMIN, "n2", force=True))
+    ledger.fold = Fold()
+    ledger.fold.take(ledger.entries)
+    ledger.state = ledger.fold.state
+    ledger.sweep()
+    assert ledger.state_of(waiter) == ["released"]

@@ -59,6 +59,9 @@ class Fitting:
         if not demand.uuids:
             may_have = self.is_within_quota if self.ceilings else None
             for name, model, room in state.search.candidates(stock, demand, may_have):
+                state.search.looked += 1
+                if demand.attributes and not self.selects(state.nodes[name]):
+                    continue
                 offers = [
                     o for o in stock.nodes[name].offers if o[1] == room and o[0].model == model
                 ]

@@ -21,7 +21,11 @@ def nodes_to_keep(fitting: Fitting, waiter: Waiter) -> tuple[str, ...]:
     """
     state, demand = fitting.state, waiter.demand
     if demand.node:
-        return (demand.node,) if fitting.could_serve(demand.node) else ()
+        return (
+            (demand.node,)
+            if demand.node in state.nodes and fitting.could_serve(demand.node)
+            else ()
+        )
     wanted = demand.nodes << waiter.promotions
     before = state.plan.kept.get(waiter.line, ())
     seats = [seat for name in before if name in state.nodes and (seat := fitting.could_serve(name))]
@@ -30,7 +34,7 @@ def nodes_to_keep(fitting: Fitting, waiter: Waiter) -> tuple[str, ...]:
     others = (
         fitting.could_serve(name)
         for name in _roomiest(state, demand, floor)
-        if name not in closeness
+        if name not in closeness and not _is_cleared_for_another(state, name, waiter)
     )
     fresh: Iterator[Seat] = filter(None, others)
     if demand.nodes > 1 and not waiter.promotions:
@@ -90,6 +94,12 @@ def can_preempt(demand: Demand, claim: Claim) -> bool:
 def beats(demand: Demand, priority: int, borrowed: bool) -> bool:
     """Whether a demand that is within its quotas goes before such a preemptible claim."""
     return borrowed or (demand.priority, not demand.preemptible) > (priority, False)
+
+
+def _is_cleared_for_another(state: State, name: str, waiter: Waiter) -> bool:
+    """Or that one would have to preempt all over again. The room may already be partly free."""
+    keepers = (keeper for keeper in state.plan.keepers(name, None) if keeper.line != waiter.line)
+    return name in state.preemptible and any(name in being_cleared(state, k) for k in keepers)
 
 
 def _closeness(state: State, waiter: Waiter, name: str) -> int:

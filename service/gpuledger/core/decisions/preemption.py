@@ -16,6 +16,7 @@ from gpuledger.core.demand import Model
 from gpuledger.core.events import Fact
 from gpuledger.core.records import Claim
 from gpuledger.core.scheduling.queue import Waiter
+from gpuledger.core.scheduling.quotas import accounts_of
 
 MAX_TRIES = 300  # sets of victims on one node: all there are among 8 claims
 AT_ONCE = 64  # claims of one line whose victims may be in their grace period together
@@ -31,19 +32,24 @@ class Clearing(NamedTuple):
     victims: list[Claim]
 
 
-def clearings(turn: Turn, promised: Mapping[str, int] = {}) -> list[Clearing]:
+def clearings(
+    turn: Turn, kept: tuple[str, ...], promised: Mapping[str, int] = {}
+) -> list[Clearing]:
     """The cheapest way to a seat on each of as many nodes as it needs, or none.
 
     Seats that are `promised` on a node, to those before it in its line, do not count.
     """
     wanted, teams = turn.demand.nodes, dict[Model, list[Clearing]]()
     best: list[Clearing] = []
-    for least, name in sorted(_prospects(turn), key=lambda prospect: prospect[0]):
+    for least, name in sorted(_prospects(turn, kept), key=lambda prospect: prospect[0]):
         if best and best[-1].cost <= least:
             break
         clearing = _clear(turn, name, promised.get(name, 0))
         if clearing and not any(turn.in_the_way_of(clearing.seat)):
             team = teams.setdefault(turn.fitting.team_of(clearing.seat), [])
+            seats = [*(each.seat for each in team[: wanted - 1]), clearing.seat]
+            if turn.demand.mixed_models and turn.fitting.ceiling_on_seats(seats):
+                continue
             insort(team, clearing, key=lambda each: each.cost)
             if len(team) >= wanted and (not best or _costs(team[:wanted]) < _costs(best)):
                 best = team[:wanted]
@@ -64,7 +70,7 @@ def for_the_next_in_line(
         coming += islice(fitting.seats_without(name, going), len(line))
     if len(coming) >= len(line):
         return None
-    found = clearings(turn, Counter(seat.node for seat in coming))
+    found = clearings(turn, kept, Counter(seat.node for seat in coming))
     if not found or fitting.ceiling_on_seats([*coming, found[0].seat]):
         return None
     return state.queue.waiting[line[len(coming)]].claim, found
@@ -74,6 +80,8 @@ def evict(turn: Turn, by: Claim, found: list[Clearing], grace: float) -> list[Fa
     """A gang is of no use in part, so all of it goes."""
     state = turn.state
     victims = {m.id: m for each in found for victim in each.victims for m in state.gang_of(victim)}
+    if victims and not _is_within_quota(turn, by, found):
+        return []
     note = f"for claim {by.id} of {by.owner}"
     facts: list[Fact] = []
     for victim in victims.values():
@@ -86,12 +94,36 @@ def evict(turn: Turn, by: Claim, found: list[Clearing], grace: float) -> list[Fa
     return facts
 
 
-def _prospects(turn: Turn) -> Iterator[tuple[Cost, str]]:
+def _is_within_quota(turn: Turn, by: Claim, found: list[Clearing]) -> bool:
+    """Beside the waiters whose victims are ending already."""
+    state, ceilings = turn.state, turn.fitting.ceilings
+    ending = (state.claims[claim] for here in state.preemptible.values() for claim in here)
+    models = (
+        {c.yields_to: c.gpus[0].model for c in ending if c.yields_to and c.gpus} if ceilings else {}
+    )
+    others = [
+        state.queue.waiting[claim]
+        for claim in (models.keys() & state.queue.waiting.keys()) - {by.id}
+    ]
+    for ceiling in ceilings:
+        wanted = [(gpu.model, each.seat.share_milli) for each in found for gpu in each.seat.gpus]
+        for other in others:
+            if ceiling.account in accounts_of(other.claim.owner, other.claim.project):
+                demand = other.demand
+                wanted.append(
+                    (models[other.claim.id], demand.count * demand.nodes * demand.share_milli)
+                )
+        if ceiling.is_passed_by(wanted):
+            return False
+    return True
+
+
+def _prospects(turn: Turn, kept: tuple[str, ...]) -> Iterator[tuple[Cost, str]]:
     """Nodes where it might work, each with the least that it could cost."""
     state, demand, stock = turn.state, turn.demand, turn.state.stock()
     ready = {seat.node: None for seat in turn.fitting.seats()} if demand.nodes > 1 else {}
     yield from ((_FREE, name) for name in ready)
-    for name in [demand.node] if demand.node else state.preemptible:
+    for name in [demand.node] if demand.node else dict.fromkeys([*kept, *state.preemptible]):
         if name in ready or name not in stock.nodes:
             continue
         going, yielding = _candidates(turn, name)

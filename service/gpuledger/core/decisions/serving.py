@@ -16,12 +16,11 @@ from gpuledger.core.decisions import keeping, preemption, refusals
 from gpuledger.core.decisions.turn import Turn
 from gpuledger.core.errors import Refusal
 from gpuledger.core.events import Fact
-from gpuledger.core.scheduling.queue import Line, Waiter
+from gpuledger.core.scheduling.queue import LEAST_PATIENCE, Line, Waiter
 from gpuledger.core.state import State
 
 FRONT = 16  # lines
 SLICE = 100  # nodes looked at, roughly, after which a sweep lets other work in
-LEAST_PATIENCE = 16  # GPUs
 
 
 def serve(state: State, command: cmd.ServeQueue, now: datetime) -> list[Fact]:
@@ -41,11 +40,11 @@ def _offer(state: State, command: cmd.ServeQueue, now: datetime) -> list[Fact]:
         unseen = queue.rank(front.pop())
         plan.unseen_from = min(unseen, plan.unseen_from or unseen)
     lines = deque((waiter.line, False) for waiter in front)
-    if (newcomer := queue.waiting.get(plan.newcomer or "")) and newcomer not in front:
+    newcomer, plan.newcomer = queue.waiting.get(plan.newcomer or ""), None
+    if newcomer and newcomer not in front:
         # It keeps a node from now on. Whether it fits is for the sweep to say, in its turn.
         first = queue.first(newcomer.line)
         plan.keep(first.line, _to_keep(Turn.of(state, first, now), first))
-    plan.newcomer = None
     while lines:
         if facts := _examine(state, lines, command, now, thorough=False):
             plan.note_change(changed)
@@ -54,11 +53,11 @@ def _offer(state: State, command: cmd.ServeQueue, now: datetime) -> list[Fact]:
 
 
 def _sweep(state: State, command: cmd.ServeQueue, now: datetime) -> list[Fact]:
-    plan, work = state.plan, 0
+    plan, work, looked = state.plan, 0, state.search.looked
     if not plan.sweep and plan.sweep_is_due:
         plan.sweep.extend((waiter.line, False) for waiter in state.queue.firsts())
         plan.sweep_is_due = False
-    while plan.sweep and work < SLICE:
+    while plan.sweep and work + state.search.looked - looked < SLICE:
         line = plan.sweep[0][0]
         work += 1 + len(plan.kept.get(line, ())) + (1 if line[1].node else len(state.preemptible))
         if facts := _examine(state, plan.sweep, command, now, thorough=True):
@@ -102,7 +101,7 @@ def _move(turn: Turn, waiter: Waiter, grace: float, thorough: bool) -> list[Fact
         return []
     # The plan is told once: letting go of a node, even for a moment, calls for another sweep.
     kept, facts = _to_keep(turn, waiter, thorough), []
-    if kept and thorough and state.preemptible and (found := preemption.clearings(turn)):
+    if kept and thorough and state.preemptible and (found := preemption.clearings(turn, kept)):
         others = kept if waiter.promotions else keeping.being_cleared(state, waiter)
         kept = _joined(found, others)
         if not (facts := preemption.evict(turn, claim, found, grace)):
@@ -117,7 +116,8 @@ def _move(turn: Turn, waiter: Waiter, grace: float, thorough: bool) -> list[Fact
 
 def _to_keep(turn: Turn, waiter: Waiter, thorough: bool = False) -> tuple[str, ...]:
     """The nodes for a waiter that cannot start. None if it is not for want of room."""
-    if refusals.ceiling_in_the_way(turn.fitting):
+    if ceiling := refusals.ceiling_in_the_way(turn.fitting):
+        turn.state.plan.quota_waits.note_wait(waiter, ceiling)
         return ()
     kept = turn.state.plan.kept.get(waiter.line, ())
     return keeping.nodes_to_keep(turn.fitting, waiter) if thorough or not kept else kept

@@ -5,7 +5,7 @@ from datetime import datetime, timedelta
 from hashlib import sha256
 from typing import NamedTuple
 
-from gpuledger.core.decisions import keeping
+from gpuledger.core.decisions import borrowing, keeping
 from gpuledger.core.decisions.fitting import Fitting, Seat
 from gpuledger.core.demand import Demand
 from gpuledger.core.events import ClaimReserved, Fact
@@ -35,6 +35,8 @@ class Turn:
         quotas, owner = state.quotas, asker.owner
         limited = bool(quotas.given)
         ceilings = quotas.ceilings(owner, demand.project, demand.preemptible) if limited else []
+        if ceilings and not demand.preemptible:
+            ceilings = state.plan.quota_waits.seen_by(asker.claim, demand.priority, ceilings)
         self.fitting = Fitting(state, owner, demand, [] if borrows else ceilings)
         self.longest = quotas.shortest("duration", owner, demand.project) if limited else None
         self.rank: Rank | None = None
@@ -58,7 +60,10 @@ class Turn:
 
     def grant(self) -> list[Fact]:
         seats = self.fitting.find(lambda seat: not self.held_off_by(seat)) or ()
-        return [self._reserved(number, seat) for number, seat in enumerate(seats)]
+        grants = [self._reserved(number, seat) for number, seat in enumerate(seats)]
+        if grants and self.fitting.ceilings and not self.demand.preemptible:
+            return [*borrowing.displaced(self.state, self.fitting.ceilings, grants), *grants]
+        return [*grants]
 
     def held_off_by(self, seat: Seat) -> Waiter | None:
         for keeper in self.in_the_way_of(seat):

@@ -28,6 +28,7 @@ class Search:
     def __init__(self, mix: Mix, supply: Counter[Model], policy: str = "least-waste") -> None:
         self.policy = policy
         self._mix, self._supply = mix, supply
+        self.looked = 0  # nodes, ever: the measure of the work that it has caused
         self._basis: object = None
 
     def candidates(

@@ -3,9 +3,11 @@
 from collections import deque
 from collections.abc import Iterable, Iterator
 
+from gpuledger.core.demand import Demand
 from gpuledger.core.scheduling.queue import Line, Queue, Rank, Waiter
+from gpuledger.core.scheduling.quota_waits import QuotaWaits
 
-KEEPERS_PER_NODE = 4  # the first few; whoever is behind them is behind those that they hold off
+KEEPERS_PER_NODE = 16  # each with a need of its own
 
 
 class Plan:
@@ -17,6 +19,7 @@ class Plan:
         self.sweep: deque[tuple[Line, bool]] = deque()  # lines still to examine, and if to borrow
         self.sweep_is_due = True
         self.kept: dict[Line, tuple[str, ...]] = {}  # the nodes that each line waits to empty
+        self.quota_waits = QuotaWaits()
         self._keepers: dict[str, list[Line]] = {}
 
     @property
@@ -48,12 +51,21 @@ class Plan:
             if line not in keepers:
                 keepers.append(line)
                 keepers.sort(key=lambda each: self._queue.rank(self._queue.first(each)))
-                del keepers[KEEPERS_PER_NODE:]
+                # Whoever is behind a keeper is behind the first that needs the same.
+                firsts = {_need(each[1]): each for each in reversed(keepers)}.values()
+                keepers[:] = [each for each in keepers if each in firsts][:KEEPERS_PER_NODE]
 
     def note_departure(self, waiter: Waiter) -> None:
+        self.quota_waits.note_departure(waiter)
         self.note_change(self.kept.get(waiter.line, ()))
         if waiter.line not in self._queue.lines:
             self.keep(waiter.line, ())
         if not self._queue.waiting:
             self.changed, self.newcomer, self.unseen_from = {}, None, None
             self.sweep.clear()
+
+
+def _need(demand: Demand) -> tuple[object, ...]:
+    """What it wants of a node, whenever and for whomever."""
+    size = demand.count, demand.share_milli, demand.gpu_memory_mib
+    return size, demand.models, demand.mixed_models, demand.uuids, demand.resources, demand.project

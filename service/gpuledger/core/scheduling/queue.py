@@ -21,6 +21,7 @@ from gpuledger.core.scheduling.fair_share import FairShare
 # Usage moves with time. The longer the queue, the less often it is sorted again, which keeps
 # sorting to well under a hundredth of the writer's time.
 STALE_PER_WAITER = timedelta(milliseconds=1)
+LEAST_PATIENCE = 16  # GPUs granted to others, before a waiter can count as overtaken
 
 Line = tuple[str, Demand]
 Ranks = dict[str | None, list["Rank"]]  # by the one node that they can use, if there is only one

@@ -44,22 +44,24 @@ class Ceiling(NamedTuple):
     model: str | None
     limit: int
     held: int
+    kept_for: str | None = None  # a waiter that has been passed too often
 
     def is_passed_by(self, wanted: Iterable[tuple[Model, int]]) -> bool:
         more = _of_model(wanted, self.model)
-        return more > 0 and self.held + more > self.limit
+        return more > self.room_after(())
 
     def covers(self, model: Model) -> bool:
         return self.model is None or is_called(model, self.model)
 
     def room_after(self, taken: Iterable[tuple[Model, int]]) -> int:
-        return max(0, self.limit - self.held - _of_model(taken, self.model))
+        return 0 if self.kept_for else max(0, self.limit - self.held - _of_model(taken, self.model))
 
     def __str__(self) -> str:
         kind = f" of model {self.model}" if self.model else ""
         gpus = f"{from_thousandths(self.limit)} GPU{'' if self.limit == WHOLE else 's'}{kind}"
         held = f", and holds {from_thousandths(self.held)}" if self.held else ""
-        return f"{' '.join(self.account)} has a quota of {gpus} at once{held}"
+        kept = f"; the rest is kept for claim {self.kept_for}" if self.kept_for else ""
+        return f"{' '.join(self.account)} has a quota of {gpus} at once{held}{kept}"
 
 
 class Quotas:
@@ -69,7 +71,7 @@ class Quotas:
         self._held: dict[Account, dict[tuple[Model, bool], int]] = {}  # by model and preemptible
 
     def count(self, claim: Claim, sign: int) -> None:
-        for account in () if claim.scheduler else _accounts(claim.owner, claim.project):
+        for account in () if claim.scheduler else accounts_of(claim.owner, claim.project):
             held = self._held.setdefault(account, {})
             for gpu in claim.gpus:
                 key = gpu.model, claim.preemptible
@@ -81,9 +83,12 @@ class Quotas:
         held = self._held.get(account, {}).items()
         return [(model, milli) for (model, yields), milli in held if preemptible_too or not yields]
 
+    def holds_preemptibly(self, account: Account) -> bool:
+        return any(yields and milli for (_, yields), milli in self._held.get(account, {}).items())
+
     def over(self, owner: str, project: str | None) -> Iterator[tuple[Account, Quota]]:
         """The quotas in force for such a claim."""
-        for account in _accounts(owner, project) if self.given else ():
+        for account in accounts_of(owner, project) if self.given else ():
             own, default = self.given.get(account), self.given.get((account[0], DEFAULT))
             if quota := _filled(own, default) if own and default else own or default:
                 yield account, quota
@@ -105,7 +110,7 @@ class Quotas:
         return min(filter(None, limits), default=None)
 
 
-def _accounts(owner: str, project: str | None) -> tuple[Account, ...]:
+def accounts_of(owner: str, project: str | None) -> tuple[Account, ...]:
     return (("user", owner), ("project", project)) if project else (("user", owner),)
 
 

@@ -1,6 +1,8 @@
 """Who waits, and why."""
 
+import asyncio
 from itertools import islice
+from time import monotonic
 
 from msgspec.structs import asdict
 
@@ -12,6 +14,7 @@ from gpuledger.server.routes.claims import find
 from gpuledger.server.routing import Call, Limit, Query, Routes
 
 LONGEST_PAGE = 200  # each reason takes a look at the fleet, on the writer's time
+BUSY_SECONDS = 0.005
 
 routes = Routes()
 
@@ -33,18 +36,19 @@ async def list_queue(call: Call, query: QueueQuery) -> QueuePage:
     queue, end = state.queue, query.after + min(query.limit, LONGEST_PAGE)
     queue.sort(now)
     every = queue.everyone([query.node] if query.node else None)
-    wanted = (waiter for waiter in every if query.owner in (None, waiter.claim.owner))
+    wanted = (each.claim.id for each in every if query.owner in (None, each.claim.owner))
     found = list(islice(wanted, query.after, end + 1))
-    shown = [
-        Waiting(
-            **asdict(claim_view(waiter.claim, state)),
-            wants=str(waiter.demand),
-            reason=why_waiting(state, waiter, now),
-            gpu_hours=round(queue.fair_share.gpu_hours(waiter.claim.owner, now), 6),
-        )
-        for waiter in found[: end - query.after]
-    ]
-    return QueuePage(now, shown, call.link(after=end) if len(found) > len(shown) else None)
+    shown, rested = [], monotonic()
+    for claim in found[: end - query.after]:
+        if monotonic() - rested > BUSY_SECONDS:
+            await asyncio.sleep(0)
+            rested = monotonic()
+        if waiter := queue.waiting.get(claim):
+            reason = why_waiting(state, waiter, now)
+            hours = round(queue.fair_share.gpu_hours(waiter.claim.owner, now), 6)
+            view = asdict(claim_view(waiter.claim, state))
+            shown.append(Waiting(**view, wants=str(waiter.demand), reason=reason, gpu_hours=hours))
+    return QueuePage(now, shown, call.link(after=end) if len(found) > end - query.after else None)
 
 
 @routes("GET", "/v1/claims/{id}/why")
