@@ -12,6 +12,7 @@ import msgspec
 from gpuledger.cli import options
 from gpuledger.cli.options import DURATION, parsed_by, setting
 from gpuledger.client import places
+from gpuledger.client.endpoint import checked_url
 from gpuledger.core import grammar
 from gpuledger.core.errors import Invalid
 from gpuledger.core.fields import NodeName
@@ -61,6 +62,13 @@ _service = options.together(
         type=parsed_by(_address),
         default=places.DEFAULT_LISTEN,
         show_default=True,
+    ),
+    setting(
+        "--advertise",
+        metavar="URL",
+        type=parsed_by(checked_url),
+        help="Where other services on this database send callers while this one leads.  "
+        "[default: from --listen, with the host's name if that is every address]",
     ),
     options.database,
     setting(
@@ -221,7 +229,11 @@ def serve(**settings: Any) -> None:
 
 
 @click.command()
-@setting("--url", metavar="URL", help=f"The service.  [default: {places.DEFAULT_URL}]")
+@setting(
+    "--url",
+    metavar="URL",
+    help=f"The service, or several with commas.  [default: {places.DEFAULT_URL}]",
+)
 @setting("--token-file", type=_FILE, help="Holds this node's token, instead of GPULEDGER_TOKEN.")
 @setting("--ca-file", type=_FILE, help="Trust this CA for the service's certificate.")
 @_node

@@ -10,7 +10,7 @@ import msgspec
 from gpuledger.cli.output import Table, clock, tell
 from gpuledger.client.blocking import Client
 from gpuledger.client.endpoint import route
-from gpuledger.client.errors import CallFailed, Refused
+from gpuledger.client.errors import CallFailed
 from gpuledger.core import chain
 from gpuledger.core import events as ev
 from gpuledger.core.answers import EventPage, EventView, Who
@@ -54,7 +54,7 @@ def _batches(client: Client, position: int, hash_: str) -> Iterator[list[EventVi
             waiting = False
             events = client.get(route("/v1/events", after=position, wait=60), EventPage).events
         except CallFailed as error:
-            if isinstance(error, Refused) and error.status < 500:
+            if not error.is_passing:
                 raise
             if not waiting:
                 tell(f"{error}; trying again")

@@ -9,6 +9,7 @@ from urllib.parse import quote, urlencode, urlsplit
 import msgspec
 
 from gpuledger.client.errors import Refused, Unreachable
+from gpuledger.client.whereabouts import Whereabouts
 from gpuledger.core.errors import Invalid
 
 T = TypeVar("T")
@@ -16,21 +17,19 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Endpoint:
-    """With `socket` set, calls go to that Unix socket instead of the URL's host."""
+    """`url` can be several, with commas. With `socket` set, calls go to that Unix socket."""
 
     url: str = "http://localhost"
     token: str | None = field(default=None, repr=False)
     ca_file: str | None = None
     socket: str | None = None
+    whereabouts: Whereabouts = field(init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
-        try:
-            parts = urlsplit(self.url)
-            usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
-        except ValueError:
-            usable = False
-        if not usable or not _is_one_word(self.url):
-            raise Invalid(f"{self.url!r} is not a URL like http://HOST:PORT or https://HOST:PORT")
+        urls = [checked_url(url) for url in self.url.split(",") if url.strip()]
+        if len({urlsplit(url).scheme for url in urls}) != 1:
+            raise Invalid(f"{self.url!r} must be one or more URLs, all http or all https")
+        object.__setattr__(self, "whereabouts", Whereabouts(urls))
         if self.token is not None and not _is_one_word(self.token):
             raise Invalid("the token holds spaces or other characters that no token has")
 
@@ -40,12 +39,15 @@ class Endpoint:
         return {"Content-Type": "application/json", **token}
 
     def tls(self) -> ssl.SSLContext | None:
-        if urlsplit(self.url).scheme != "https":
+        if urlsplit(self.url.strip(" ,")).scheme != "https":
             return None
         try:
             return ssl.create_default_context(cafile=self.ca_file)
         except OSError as error:
             raise Invalid(f"cannot use the CA file {self.ca_file}: {error}") from None
+
+    def leaderless(self, trouble: str | None = None) -> Unreachable:
+        return Unreachable(f"no service at {self.url} is leading ({trouble or 'see their logs'})")
 
     def unreachable(self, error: BaseException) -> Unreachable:
         where = f"the agent at {self.socket}" if self.socket else f"the service at {self.url}"
@@ -54,6 +56,18 @@ class Endpoint:
             command = "agent" if self.socket else "serve"
             reason = f"it is not running; start `gpuledger {command}` or `gpuledger up`"
         return Unreachable(f"cannot reach {where}: {reason or type(error).__name__}")
+
+
+def checked_url(text: str) -> str:
+    url = text.strip().rstrip("/")
+    try:
+        parts = urlsplit(url)
+        usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError:
+        usable = False
+    if not usable or not _is_one_word(url):
+        raise Invalid(f"{text!r} is not a URL like http://HOST:PORT or https://HOST:PORT")
+    return url
 
 
 def route(template: str, *parts: str, **query: object) -> str:

@@ -24,7 +24,7 @@ class Refused(CallFailed):
         super().__init__(problem.detail)
         self.problem = problem
         self.status = problem.status
-        self.is_passing = problem.status in (502, 503, 504)
+        self.is_passing = problem.status in (502, 503, 504) or problem.kind == "busy"
 
     @classmethod
     def parse(cls, status: int, body: bytes) -> "Refused":

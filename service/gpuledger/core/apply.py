@@ -64,9 +64,10 @@ def apply(state: State, event: Event) -> Claim | None:
         case ev.LogBroken():
             state.breaks.append(Break(fact.witness, fact.position, fact.hash, event.time))
             del state.breaks[:-BREAKS_KEPT]
+        case ev.LeaderStarted():
+            state.leader_url = fact.url
         case (
-            ev.LeaderStarted()
-            | ev.ClockMarked()
+            ev.ClockMarked()
             | ev.GpuDuplicated()
             | ev.GpuConflict()
             | ev.GpuFaulted()

@@ -151,3 +151,4 @@ class MarkClock(Command, frozen=True):
 class StartLeading(Command, frozen=True):
     version: str
     lost: rq.Checkpoint | None = None  # what this process had committed, if the log lacks it
+    url: str | None = None

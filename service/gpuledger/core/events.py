@@ -51,6 +51,7 @@ class Event(Struct, frozen=True):
 class LeaderStarted(Fact, frozen=True):
     type = "leader.started"
     version: str
+    url: str | None = None  # to which the others send callers
 
 
 class LogBroken(Fact, frozen=True):

@@ -68,7 +68,11 @@ def notices_of(event: Event) -> list[Notice]:
         case ev.ProjectOpened():
             return [Notice(fact.type, f"project {fact.project} is open to all")]
         case ev.LeaderStarted():
-            return [Notice(fact.type, f"gpuledger {fact.version}")]
+            return [
+                Notice(
+                    fact.type, f"gpuledger {fact.version}" + (f" at {fact.url}" if fact.url else "")
+                )
+            ]
         case ev.LogBroken():
             detail = f"{fact.witness} had seen {fact.position}:{fact.hash}, which is gone"
             return [Notice(fact.type, detail)]

@@ -33,6 +33,7 @@ class Snapshot(Struct, frozen=True):
     meters: dict[str, Meter]
     quotas: tuple[tuple[Account, Quota], ...]
     members: dict[str, frozenset[str]]
+    leader_url: str | None = None
 
 
 def interval(state: State) -> int:
@@ -58,6 +59,7 @@ def take(state: State) -> Snapshot:
         meters=dict(state.queue.fair_share.meters),
         quotas=tuple(state.quotas.given.items()),
         members=dict(state.quotas.members),
+        leader_url=state.leader_url,
     )
 
 
@@ -65,6 +67,7 @@ def restore(snapshot: Snapshot) -> State:
     state = State(Queue(FairShare(snapshot.meters), snapshot.queue), Mix(snapshot.mix))
     state.quotas.given, state.quotas.members = dict(snapshot.quotas), dict(snapshot.members)
     state.position, state.time = snapshot.position, snapshot.time
+    state.leader_url = snapshot.leader_url
     state.breaks = list(snapshot.breaks)
     state.vacancies = snapshot.vacancies.copy()
     state.gpu_cordons = dict(snapshot.gpu_cordons)

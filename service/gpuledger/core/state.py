@@ -34,6 +34,7 @@ class State:
         self.holds: dict[str, Hold] = {}
         self.tokens: dict[str, Token] = {}
         self.gpu_cordons: dict[str, str] = {}  # UUID -> reason
+        self.leader_url: str | None = None
         self.breaks: list[Break] = []
         self.keys = Keys()
         self.vacancies = Vacancies()

@@ -45,6 +45,12 @@ class Appender(Protocol):
     async def confirm(self, head: Head) -> None:
         """Raise unless the lock is still held and the log ends with `head`."""
 
+    async def rest(self) -> None:
+        """Tidy up, at a quiet moment."""
+
+    async def show_life(self) -> None:
+        """From the first call on, a few seconds with no call at all let another take the lock."""
+
 
 class Database(ABC):
     name: str  # for people: it holds no password

@@ -11,13 +11,23 @@ from sqlalchemy import Table, func, select
 from sqlalchemy.ext.asyncio import AsyncConnection, create_async_engine
 
 from gpuledger.core.chain import GENESIS, Entry, Head
-from gpuledger.store.database import Appender, Database, Fenced, Misconfigured, NotLeader
+from gpuledger.store.database import (
+    Appender,
+    Database,
+    Fenced,
+    Misconfigured,
+    NotLeader,
+    Unavailable,
+)
 
 LEADER_LOCK = int.from_bytes(b"gpuledgr")
 TRANSACTION_LOCK = LEADER_LOCK + 1
 CONNECT_SECONDS = 3
 APPEND_SECONDS = 5
 QUERY_SECONDS = 120
+# A service that leads speaks to Postgres twice a second, so one this quiet is frozen or cut off.
+SILENT_SECONDS = 6
+SERVING = "gpuledger leader"
 
 _SETTINGS = {
     "application_name": "gpuledger",
@@ -43,6 +53,14 @@ _READ_LOG = """
     WHERE position > $1 AND position <= $2 ORDER BY position LIMIT $3
 """
 _HEAD = "SELECT position, hash FROM events ORDER BY position DESC LIMIT 1"
+_END_SESSIONS = """
+    SELECT pg_terminate_backend(pid) FROM pg_locks JOIN pg_stat_activity USING (pid)
+    WHERE locktype = 'advisory' AND database = datid AND usename = session_user
+    AND datname = current_database() AND (classid::bigint << 32 | objid::bigint) = $1
+"""
+_DEPOSE = f"""{_END_SESSIONS} AND granted AND application_name = '{SERVING}'
+    AND state_change < clock_timestamp() - interval '{SILENT_SECONDS} s'
+"""
 
 
 class Postgres(Database):
@@ -55,6 +73,7 @@ class Postgres(Database):
             raise Misconfigured(f"the database URL is malformed: {error}") from None
         self.name = f"postgresql://{parts.netloc.rpartition('@')[2]}{parts.path}"
         self._url = url
+        self._candidate: asyncpg.Connection[Any] | None = None  # kept while another leads
         super().__init__(
             create_async_engine(
                 "postgresql+asyncpg://",
@@ -65,15 +84,25 @@ class Postgres(Database):
 
     @asynccontextmanager
     async def lead(self) -> AsyncIterator[Appender]:
-        with self.translated():
-            connection = await self._connect(_LEADER_SETTINGS, APPEND_SECONDS)
+        connection, self._candidate = self._candidate, None
         try:
             with self.translated():
-                await self._take_lock(connection)
+                connection = connection or await self._connect_to_lead()
+                if not await self._take_lock(connection):
+                    connection, self._candidate = None, connection
+                    raise NotLeader(f"another gpuledger leads on {self.name}")
+                # A leader that froze in a transaction would keep us out of ours.
+                await connection.execute(_END_SESSIONS, TRANSACTION_LOCK)
             await self._engine.dispose()  # pooled connections may be from before an outage
             yield _Appender(self, connection)
         finally:
-            connection.terminate()
+            if connection:
+                connection.terminate()
+
+    async def close(self) -> None:
+        if self._candidate:
+            self._candidate.terminate()
+        await super().close()
 
     @asynccontextmanager
     async def transaction(self) -> AsyncIterator[AsyncConnection]:
@@ -115,18 +144,29 @@ class Postgres(Database):
         ) as error:
             raise Misconfigured(f"cannot use {self.name}: {error}") from None
 
-    async def _take_lock(self, connection: "asyncpg.Connection[Any]") -> None:
-        encoding = await connection.fetchval("SHOW server_encoding")
-        if encoding not in ("UTF8", "SQL_ASCII"):
-            # One name that it cannot hold would fail everyone else's events in the same batch.
-            raise Misconfigured(f"{self.name} is encoded as {encoding}; create it as UTF8")
-        if await connection.fetchval("SHOW synchronous_commit") == "off":
-            await connection.execute("SET synchronous_commit = on")  # acknowledged means stored
+    async def _connect_to_lead(self) -> "asyncpg.Connection[Any]":
+        connection = await self._connect(_LEADER_SETTINGS, APPEND_SECONDS)
+        try:
+            if await connection.fetchval("SELECT pg_is_in_recovery()"):
+                raise Unavailable(f"{self.name} is a standby, and takes no writes")
+            encoding = await connection.fetchval("SHOW server_encoding")
+            if encoding not in ("UTF8", "SQL_ASCII"):
+                # One name that it cannot hold would fail everyone else's events in the same batch.
+                raise Misconfigured(f"{self.name} is encoded as {encoding}; create it as UTF8")
+            if await connection.fetchval("SHOW synchronous_commit") == "off":
+                await connection.execute("SET synchronous_commit = on")  # acknowledged means stored
+        except BaseException:
+            connection.terminate()
+            raise
+        return connection
+
+    async def _take_lock(self, connection: "asyncpg.Connection[Any]") -> bool:
         for _ in range(5):  # the session of a leader that has just closed takes a moment to end
             if await connection.fetchval("SELECT pg_try_advisory_lock($1)", LEADER_LOCK):
-                return
+                return True
             await asyncio.sleep(0.02)
-        raise NotLeader(f"another gpuledger leads on {self.name}")
+        await connection.execute(_DEPOSE, LEADER_LOCK)
+        return False
 
 
 class _Appender:
@@ -150,3 +190,10 @@ class _Appender:
             row = await self._connection.fetchrow(_HEAD)
         if tuple(row or GENESIS) != head:
             raise Fenced(head)
+
+    async def rest(self) -> None:
+        pass
+
+    async def show_life(self) -> None:
+        with self._database.translated():
+            await self._connection.execute(f"SET application_name = '{SERVING}'")

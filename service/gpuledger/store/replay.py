@@ -20,6 +20,17 @@ async def replay(database: Database, upto: int = MAX_POSITION, *, save: bool = F
     fold = Fold()
     if found := await snapshots.newest(database, upto):
         fold = Fold(found[0], snapshot.restore(found[1]))
+    return await _continued(database, fold, upto, save)
+
+
+async def catch_up(database: Database, fold: Fold | None, *, save: bool = False) -> Fold:
+    """The same from a fold in hand, unless the log no longer holds what that was made of."""
+    if fold is None or not await log.holds(database, fold.head):
+        return await replay(database, save=save)
+    return await _continued(database, fold, MAX_POSITION, save)
+
+
+async def _continued(database: Database, fold: Fold, upto: int, save: bool) -> Fold:
     saved = fold.head.position
     async for entries in log.pages(database, fold.head.position, upto):
         fold.take(entries)

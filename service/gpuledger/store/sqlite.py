@@ -148,6 +148,13 @@ class _Appender:
         with self._database.translated():
             async with self._database.turn():
                 await self._check_head(head)
+
+    async def show_life(self) -> None:
+        pass  # a file lock cannot be taken from its holder
+
+    async def rest(self) -> None:
+        with self._database.translated():
+            async with self._database.turn():
                 # At rest, the one file is then the whole ledger. Readers are not waited for.
                 await self._connection.executescript(
                     "PRAGMA busy_timeout=0; PRAGMA wal_checkpoint(TRUNCATE);"

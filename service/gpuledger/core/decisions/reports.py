@@ -22,7 +22,7 @@ from gpuledger.core.state import State
 
 
 def start_leading(state: State, command: cmd.StartLeading, now: datetime) -> list[Fact]:
-    started = ev.LeaderStarted(command.version)
+    started = ev.LeaderStarted(command.version, command.url)
     return [started, *(_broken(state, "the service", command.lost, now) if command.lost else [])]
 
 
