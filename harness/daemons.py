@@ -76,12 +76,14 @@ class Daemon:
 
 
 class Service(Daemon):
-    def __init__(self, directory, database=None, *flags, verb="serve", program=GPULEDGER):
+    def __init__(
+        self, directory, database=None, *flags, verb="serve", program=GPULEDGER, token=None
+    ):
         Path(directory).mkdir(exist_ok=True)
         self.directory = Path(directory)
         listen = f"127.0.0.1:{free_port()}"
         self.url = f"http://{listen}"
-        self.token = secrets.token_hex(16)
+        self.token = token or secrets.token_hex(16)
         self.admin = self.client(self.token)
         environment = clean_environment(GPULEDGER_ADMIN_TOKEN=self.token)
         if database:
@@ -92,6 +94,11 @@ class Service(Daemon):
             self.directory / "service.log",
             lambda: self.admin.get("/readyz", dict),
         )
+
+    def leads(self):
+        with suppress(CallFailed):
+            return Client(Endpoint(self.url), 0.5).get("/readyz", dict)
+        return False
 
     def client(self, token):
         return Client(Endpoint(self.url, token))

@@ -7,7 +7,7 @@ import shutil
 import signal
 import subprocess
 import tempfile
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from harness.waiting import free_port, until
@@ -21,7 +21,7 @@ def programs():
 
 
 class Cluster:
-    def __init__(self, directory):
+    def __init__(self, directory, *, standby_of=None, options=()):
         self.directory = Path(directory)
         self.port = free_port()
         self._server = None
@@ -30,9 +30,14 @@ class Cluster:
             owner = pwd.getpwnam("nobody")
             os.chown(directory, owner.pw_uid, owner.pw_gid)
             self._as_owner.update(user=owner.pw_uid, group=owner.pw_gid, extra_groups=[])
-        if not (self.directory / "data").exists():
+        if standby_of:
+            source = standby_of.url("postgres")
+            self._run(
+                "pg_basebackup", "-d", source, "-D", self.directory / "data", "-RN", "-c", "fast"
+            )
+        elif not (self.directory / "data").exists():
             command = ["-D", self.directory / "data", "-U", "postgres", "-A", "trust", "-E", "UTF8"]
-            self._run("initdb", *command, "--no-locale", "--no-sync")
+            self._run("initdb", *command, "--no-locale", "--no-sync", *options)
 
     def start(self):
         command = [programs() / "postgres", "-D", self.directory / "data", "-p", str(self.port)]
@@ -41,7 +46,22 @@ class Cluster:
                 [*command, "-h", "127.0.0.1", "-k", ""], stdout=log, stderr=log, **self._as_owner
             )
         ready = [programs() / "pg_isready", "-q", "-h", "127.0.0.1", "-p", str(self.port)]
-        until(lambda: subprocess.call(ready) == 0, "Postgres to start", 120)
+        until(lambda: not self.is_running() or not subprocess.call(ready), "Postgres to start", 120)
+
+    def is_running(self):
+        return self._server.poll() is None
+
+    def send(self, number):
+        """To the server and all its children, of which it can make no more once it is stopped."""
+        self._server.send_signal(signal.SIGSTOP)
+        with suppress(OSError):
+            pid = self._server.pid
+            for child in Path(f"/proc/{pid}/task/{pid}/children").read_text().split():
+                with suppress(ProcessLookupError):
+                    os.kill(int(child), number)
+        self._server.send_signal(number)
+        if number == signal.SIGKILL:
+            self._server.wait()
 
     def stop(self, *, crash=False):
         self._server.send_signal(signal.SIGQUIT if crash else signal.SIGINT)
@@ -67,9 +87,9 @@ class Cluster:
 
 
 @contextmanager
-def running_cluster(directory=None):
+def running_cluster(directory=None, **options):
     with tempfile.TemporaryDirectory(prefix="gpuledger-postgres-") as scratch:
-        cluster = Cluster(directory or scratch)
+        cluster = Cluster(directory or scratch, **options)
         cluster.start()
         try:
             yield cluster

@@ -1,7 +1,9 @@
 import asyncio
 import os
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import pytest
 
@@ -93,7 +95,7 @@ def test_it_waits_its_turn_or_says_why_not(machine, client):
 
 @pytest.mark.parametrize(
     ("terms", "error"),
-    [({"gpus": 1.5}, ValueError), ({"gpu": 1}, TypeError), ({"models": "a"}, ValueError)],
+    [({"gpus": 1.5}, ValueError), ({"gpu": 1}, TypeError), ({"timeout": "1m"}, TypeError)],
 )
 def test_a_bad_argument_is_named(client, terms, error):
     with pytest.raises(error, match=next(iter(terms))):
@@ -110,3 +112,27 @@ async def test_a_cancelled_wait_leaves_the_queue(machine):
         waiting.cancel()
         await asyncio.wait([waiting])
         assert waiting.cancelled()
+
+
+def test_inside_run_it_is_that_claim_which_the_kernel_enforces(machine):
+    script = """import gpuledger
+with gpuledger.claim() as claim:
+    print(claim.id, claim.view.state)
+with gpuledger.claim(gpus=2):
+    pass"""
+    run = machine.spawn("run", "--task", "outer", sys.executable, "-c", script)
+    printed, complaint = run.communicate()
+    (outer,) = machine.admin.get("/v1/tasks/outer", dict)["claims"]
+    assert (printed, "too few GPUs: 1" in complaint) == (f"{outer['id']} assigned\n", True)
+
+
+def test_blocks_can_end_in_any_order(machine, monkeypatch):
+    monkeypatch.setenv("GPULEDGER_SOCKET", str(machine.socket))
+    for name in ("GPULEDGER_URL", "GPULEDGER_TOKEN", "CUDA_VISIBLE_DEVICES"):
+        monkeypatch.delenv(name, raising=False)
+    with ExitStack() as first:
+        first.enter_context(gpuledger.claim())
+        with gpuledger.claim() as second:
+            first.close()
+            assert os.environ["CUDA_VISIBLE_DEVICES"] == second.cuda_visible_devices
+    assert "CUDA_VISIBLE_DEVICES" not in os.environ

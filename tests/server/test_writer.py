@@ -55,7 +55,8 @@ async def test_no_reply_shows_what_is_not_committed(api, outcome, survivors):
     await gate.reached.wait()
     read = asyncio.create_task(api.call("GET", "/v1/gpus"))
     refusal = asyncio.create_task(api.call("POST", "/v1/claims", {"gpus": 1}))
-    while len(api.leader.term().writer._waiters) < 3:
+    writer = api.leader.term().writer
+    while len(writer._waiters + writer._in_flight) < 3:
         await asyncio.sleep(0.01)
     gate.outcome = outcome
     gate.open.set()

@@ -32,12 +32,14 @@ PROBE = (
 
 # Docker 20 has a privileged container ask for every capability, even one that the engine itself
 # lacks, as it may on a hosted machine. This leaves those out, as later versions do.
+# A test can also hold up a start here.
 _RUNC = r"""#!/bin/sh
 for word; do
     case $last in --bundle) file=$word/config.json ;; --process) file=$word ;; esac
     last=$word
 done
 [ -z "$file" ] || sed -i -E 's/"CAP_({lacking})",//g' "$file"
+while [ -n "$file" ] && [ -e "$0.held" ]; do touch "$0.reached"; sleep 0.1; done
 exec runc "$@"
 """
 

@@ -107,7 +107,7 @@ class Machine:
         token = token or self.service.issue("agent-n1", "agent", node="n1")
         self.agent = Daemon(
             [*program, "agent", "--data-dir", self.directory / "node", *self.node_flags(*flags)],
-            clean_environment(GPULEDGER_URL=self.service.url, GPULEDGER_TOKEN=token, **environment),
+            clean_environment(GPULEDGER_URL=self.service.url, GPULEDGER_TOKEN=token) | environment,
             self.directory / "agent.log",
             in_step,
         )

@@ -1,5 +1,6 @@
 """The calls that the agent makes to the service."""
 
+from contextlib import suppress
 from urllib.parse import quote
 
 from gpuledger.client.asynchronous import AsyncClient
@@ -8,7 +9,7 @@ from gpuledger.client.errors import Refused
 from gpuledger.core import requests as rq
 from gpuledger.core.errors import Conflict, NotFound
 from gpuledger.core.protocol import NODE_HEADER, USER_HEADER
-from gpuledger.core.views import Assignments, ClaimView, Pulse
+from gpuledger.core.views import Assignments, ClaimView, Pulse, TaskView
 
 _NOTES: dict[type[rq.Body], str] = {
     rq.CommandReport: "commands",
@@ -57,6 +58,11 @@ class Service:
             case [claim]:
                 return claim
             case []:
+                with suppress(
+                    Refused
+                ):  # it waits, has ended or is elsewhere, as the caller will say
+                    task = await self.client.call("GET", route("/v1/tasks/{}", name), TaskView)
+                    return task.claims[-1]
                 raise NotFound(f"there is no claim {name}, nor such a task on node {self.node}")
         raise Conflict(f"task {name} has several claims on node {self.node}; give one's id")
 

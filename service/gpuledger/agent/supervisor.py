@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from gpuledger.agent import processes
 from gpuledger.agent.cgroups.cgroup import Cgroup, claim_around
 from gpuledger.agent.docker.drivers import Pens
-from gpuledger.agent.docker.engine import EngineDown
+from gpuledger.agent.docker.engine import NoAnswer
 from gpuledger.agent.docker.pen import Pen
 from gpuledger.agent.errors import CannotEnforce
 from gpuledger.agent.journal import Record
@@ -144,7 +144,7 @@ class Supervisor:
         try:
             engine = await self._engine.info()
             return self._pens.root_for(engine), self._pens.plan(engine, claim.id, _limited(claim))
-        except (EngineDown, CannotEnforce) as error:
+        except (NoAnswer, CannotEnforce) as error:
             raise Conflict(str(error)) from None
 
     async def _begin(self, record: Record, peer: Peer, pen: Pen | None) -> ClaimView:

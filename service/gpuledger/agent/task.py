@@ -117,7 +117,10 @@ class Task:
         """Returns the limits that are in force on them."""
         record = self.record
         record.pen = pen
-        record.docker_clients = [*filter(Process.is_alive, record.docker_clients), client]
+        record.docker_clients = [
+            *(c for c in record.docker_clients if c in self.commands()),
+            client,
+        ]
         self._journal.save(record)
         if self._containers is None:
             self._follow(pen)
@@ -238,8 +241,9 @@ class Task:
         if self.stopping.is_set():
             await self._ask_to_end()
         self.stop(None)
-        if self._containers and self._containers.exit_status is not None and self.record.anchor:
-            self.update(exit_status=self._containers.exit_status)
+        status = self._containers.exit_status if self._containers else None
+        if status is not None and self.record.anchor in self.record.docker_clients:
+            self.update(exit_status=status)
 
     async def _ask_to_end(self) -> None:
         deadline = monotonic() + self._grace
@@ -284,11 +288,20 @@ class Task:
             self._warn(f"claim {self.id}: {self.record.note}; see --mem")
         if not await _until(emptied, STUCK_SECONDS):
             pids = ", ".join(str(process.pid) for process in list(self._processes())[:5])
-            self.note("stuck", f"a process will not die (PID {pids or 'unknown'})")
-            self._is_stuck = True
-            await self.report_backlog()
+            await self._note_stuck(f"a process will not die (PID {pids or 'unknown'})")
             await _until(emptied)
+        began = monotonic()
+        while self._containers and not await self._containers.are_over():
+            if monotonic() - began > STUCK_SECONDS and not self._is_stuck:
+                await self._note_stuck("Docker has yet to confirm that its container is over")
+            await asyncio.sleep(RETRY_SECONDS)
+        await _until(emptied)
         self.update(ended_at=datetime.now(UTC))
+
+    async def _note_stuck(self, detail: str) -> None:
+        self.note("stuck", detail)
+        self._is_stuck = True
+        await self.report_backlog()
 
     async def _release(self, clear_for_release: Clearance) -> None:
         while not self._released:

@@ -41,7 +41,11 @@ def audit() -> None:
 @audit.command()
 @options.as_json
 def checkpoint(as_json: bool) -> None:
-    """Print the log's newest position and hash. Keep it where its operators cannot."""
+    """Print the log's newest position and hash. Keep it where its operators cannot.
+
+    \b
+    gpuledger audit checkpoint >> kept.txt
+    """
     head = _head(connect.client())
     if as_json:
         print_json({"position": head.position, "hash": head.hash.hex()})
@@ -51,7 +55,11 @@ def checkpoint(as_json: bool) -> None:
 
 @audit.command("export")
 def export_() -> None:
-    """Write the whole log to standard output, as JSON Lines."""
+    """Write the whole log to standard output, as JSON Lines.
+
+    \b
+    gpuledger audit export > ledger.jsonl
+    """
     client = connect.client(privileged=True)
     sys.stdout.buffer.writelines(_served_lines(client, _head(client), prints=True))
     sys.stdout.buffer.flush()
@@ -74,7 +82,7 @@ def verify(
     data_dir: Path,
     as_json: bool,
 ) -> None:
-    """Check the hash chain, and replay it to confirm that no GPU had two holders.
+    """Check the hash chain, and that no GPU had two holders.
 
     It reads FILE, an export, with no network; or the database, given --database or --data-dir;
     or else the service's log. It exits with 1, naming the first bad position, if the check fails.
@@ -128,9 +136,12 @@ def verify(
 def import_(
     file: BinaryIO, checkpoints: tuple[Head, ...], database: str | None, data_dir: Path
 ) -> None:
-    """Load an export into an empty database, hashes intact, or load nothing.
+    """Load all of an export into an empty database, or nothing.
 
     This restores a backup, or moves a ledger from SQLite to Postgres.
+
+    \b
+    gpuledger audit import ledger.jsonl --database postgresql://db/gpuledger
     """
     from gpuledger.cli.offline import with_database
     from gpuledger.store import restore

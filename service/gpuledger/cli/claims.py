@@ -1,13 +1,14 @@
 """`reserve`, `extend` and `release`."""
 
 import shlex
+import sys
 from collections.abc import Iterator
 from datetime import UTC, datetime
 from typing import Any
 
 import click
 
-from gpuledger.cli import options, waiting
+from gpuledger.cli import completion, options, waiting
 from gpuledger.cli.output import count, print_json, say, tell
 from gpuledger.client import connect
 from gpuledger.client.blocking import Client
@@ -16,9 +17,11 @@ from gpuledger.client.errors import Refused
 from gpuledger.core.errors import Forbidden, NotFound
 from gpuledger.core.requests import ExtendRequest, LiftRequest, ReleaseRequest
 from gpuledger.core.times import show_duration
-from gpuledger.core.views import ClaimView, TaskView
+from gpuledger.core.views import Assignments, ClaimView, TaskView
 
-claim_or_task = click.argument("name", metavar="CLAIM|TASK", envvar="GPULEDGER_CLAIM")
+claim_or_task = click.argument(
+    "name", metavar="CLAIM|TASK", envvar="GPULEDGER_CLAIM", shell_complete=completion.claims
+)
 _as_admin = click.option(
     "--admin", is_flag=True, help="Act with the admin token, on anyone's claim."
 )
@@ -26,7 +29,7 @@ _as_admin = click.option(
 
 @click.command()
 @options.demand
-@click.option("--node", metavar="NAME", help="On this node.")
+@click.option("--node", metavar="NAME", shell_complete=completion.nodes, help="On this node.")
 @click.option("--nodes", type=int, metavar="N", help="All this on each of N nodes, as one task.")
 @click.option("--owner", metavar="NAME", help="For someone else. Admins only.")
 @click.option("--lease", is_flag=True, help="Assign it at once, with no enforcement.")
@@ -53,10 +56,22 @@ def reserve(lease: bool, as_json: bool, **demand: Any) -> None:
         claims = [
             client.call("POST", route("/v1/claims/{}/assign", c.id), ClaimView) for c in claims
         ]
-    if as_json:
-        print_json({"task": first.task, "claims": claims} if first.gang else claims[0])
-        return
-    say(name := first.task if first.gang else first.id)
+    name, shown = (
+        (first.task, {"task": first.task, "claims": claims})
+        if first.gang
+        else (first.id, claims[0])
+    )
+    try:
+        print_json(shown) if as_json else say(name)
+        sys.stdout.flush()
+    except OSError:  # nobody has learnt its name, so nobody would give it back
+        list(_change(client, name, "release", ReleaseRequest("its id could not be printed")))
+        raise
+    if not as_json:
+        _explain(claims, name, lease)
+
+
+def _explain(claims: list[ClaimView], name: str, lease: bool) -> None:
     for claim in claims:
         kind = "simulated GPU" if any(gpu.simulated for gpu in claim.gpus) else "GPU"
         worker = f"worker {claim.worker}: " if claim.gang else ""
@@ -66,7 +81,7 @@ def reserve(lease: bool, as_json: bool, **demand: Any) -> None:
             uuids = ",".join(gpu.uuid for gpu in claim.gpus)
             tell(f"Nothing is enforced. Set CUDA_VISIBLE_DEVICES={uuids}")
     if not lease:
-        where = " on each node" if first.gang else ""
+        where = " on each node" if claims[0].gang else ""
         tell(f"Use it{where} with: gpuledger run --claim {shlex.quote(name)} -- COMMAND")
 
 
@@ -99,7 +114,12 @@ def extend(name: str, duration: float, admin: bool, as_json: bool) -> None:
 def release(
     name: str, reason: str | None, wait: bool, force: bool, lift: bool, admin: bool, as_json: bool
 ) -> None:
-    """Give a claim's GPUs back, ending whatever runs in it, or cancel its wait."""
+    """Give GPUs back, ending what runs on them, or cancel a wait.
+
+    \b
+    gpuledger release train --wait
+    gpuledger release 5f0c2a9e --admin --reason "needed for the demo"
+    """
     if (force or lift) and not (reason or "").strip():
         raise click.UsageError("--force and --lift need a --reason")
     client = connect.client(privileged=admin or force or lift)
@@ -122,7 +142,7 @@ def release(
 
 
 def find(client: Client, name: str) -> list[ClaimView]:
-    """The claim with this id, or else the claims of this task."""
+    """The claim with this id, or else this task's, or else the one whose id begins so."""
     try:
         return [client.get(route("/v1/claims/{}", name), ClaimView)]
     except Refused as error:
@@ -133,6 +153,9 @@ def find(client: Client, name: str) -> list[ClaimView]:
     except Refused as error:
         if error.status != 404:
             raise
+    live = client.get("/v1/assignments", Assignments).claims if len(name) >= 4 else []
+    if len(begun := [claim for claim in live if claim.id.startswith(name)]) == 1:
+        return begun
     raise NotFound(f"there is no claim or task {name}; `gpuledger status` lists the live ones")
 
 
@@ -143,7 +166,13 @@ def _of_task(client: Client, task: str) -> list[ClaimView]:
 
 def _change(client: Client, name: str, action: str, request: object) -> Iterator[ClaimView]:
     claims = find(client, name)
-    for claim in [claim for claim in claims if claim.state != "released"] or claims[-1:]:
+    live = [claim for claim in claims if claim.state != "released"]
+    if client.endpoint.socket and len({claim.node for claim in live}) > 1:
+        raise Forbidden(
+            f"task {name} is on several nodes, and this node's agent speaks for one; set "
+            "GPULEDGER_URL and GPULEDGER_TOKEN, or give the id of its claim here"
+        )
+    for claim in live or claims[-1:]:
         path = route("/v1/claims/{}/{}", claim.id, action)
         try:
             changed = client.call("POST", path, ClaimView, request)

@@ -222,6 +222,9 @@ def serve(**settings: Any) -> None:
     """Start the service that keeps the ledger.
 
     The first admin token is GPULEDGER_ADMIN_TOKEN, or else one that is made in the data directory.
+
+    \b
+    gpuledger serve --listen 0.0.0.0:7420 --database postgresql://db/gpuledger
     """
     from gpuledger.cli import launch
 
@@ -239,7 +242,12 @@ def serve(**settings: Any) -> None:
 @_node
 @_shared
 def agent(**settings: Any) -> None:
-    """Start a node's agent, which confines its tasks. It needs root."""
+    """Start a node's agent, which confines its tasks. It needs root.
+
+    \b
+    gpuledger agent --url https://ledger:7420 --token-file gpu-07.token
+    gpuledger agent --scheduler slurm
+    """
     from gpuledger.cli import launch
 
     launch.run(launch.agent, settings)

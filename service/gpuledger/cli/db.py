@@ -22,7 +22,11 @@ def db() -> None:
 @options.database
 @options.data_dir
 def migrate(database: str | None, data_dir: Path) -> None:
-    """Make or upgrade the tables, as `serve` does when it starts."""
+    """Make or upgrade the tables, as `serve` does when it starts.
+
+    \b
+    gpuledger db migrate --database postgresql://db/gpuledger
+    """
 
     async def work(opened: Database) -> None:
         async with opened.lead():
@@ -40,6 +44,9 @@ def rebuild(check: bool, database: str | None, data_dir: Path) -> None:
     """Remake the snapshots and history tables from the log.
 
     The service must be stopped for that, but not for --check.
+
+    \b
+    gpuledger db rebuild --check
     """
     try:
         offline.with_database(database, data_dir, _check if check else _rebuild)

@@ -11,6 +11,7 @@ import click
 
 from gpuledger.agent.protocol import CLAIM_LABEL, Started
 from gpuledger.cli import options, wrapper
+from gpuledger.core.errors import Forbidden
 
 # Those of `docker run`'s options that take no value, which is all it takes to find the image.
 _SWITCHES = {
@@ -31,7 +32,15 @@ def docker() -> None:
     """Run a container on GPUs of this node."""
 
 
-@docker.command(context_settings={"allow_interspersed_args": False})
+class _Run(click.Command):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        try:
+            return super().parse_args(ctx, args)
+        except click.NoSuchOption as error:
+            ctx.fail(f"No such option {error.option_name!r}. Docker's own options go after --.")
+
+
+@docker.command(cls=_Run, context_settings={"allow_interspersed_args": False})
 @options.demand
 @options.joining
 @click.argument("arguments", nargs=-1, required=True, type=click.UNPROCESSED)
@@ -46,6 +55,8 @@ def run(
     gpuledger docker run --gpus 2 -- --rm -it pytorch/pytorch python train.py
     gpuledger docker run --for 8h -- --detach --publish 8888:8888 jupyter/base-notebook
     """
+    if arguments[0] == "run" or arguments[:2] == ("docker", "run"):
+        raise click.UsageError("after the --, give only what follows `docker run`")
     for name in options_in(arguments):
         if name in _OURS:
             raise click.UsageError(_OURS[name])
@@ -76,6 +87,8 @@ def options_in(arguments: Sequence[str]) -> list[str]:
 def command(arguments: Sequence[str], started: Started) -> list[str]:
     claim, place = started.claim, started.container
     assert place is not None
+    if os.path.exists(place.engine) and not os.access(place.engine, os.W_OK):
+        raise Forbidden(f"you have no access to Docker at {place.engine}; an admin can grant that")
     real = [
         gpu.uuid for gpu in claim.gpus if not gpu.simulated and gpu.uuid[:4] in ("GPU-", "MIG-")
     ]

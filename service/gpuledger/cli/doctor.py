@@ -45,6 +45,9 @@ def doctor(as_json: bool) -> None:
     """Check this node, prove that isolation works, and name each fix.
 
     The proof is a task with no GPUs, which shows in the log. It exits with 1 if a check fails.
+
+    \b
+    gpuledger doctor
     """
     findings = []
     for finding in _findings():

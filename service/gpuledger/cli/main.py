@@ -8,13 +8,14 @@ from typing import Any
 import click
 
 from gpuledger import __version__
+from gpuledger.cli.advice import with_advice
 from gpuledger.cli.output import plain
 from gpuledger.client.errors import CallFailed
 from gpuledger.core.errors import Refusal
 
 # A command's module is imported only when it runs, so that none pays for another's libraries.
 _SECTIONS = {
-    "Get GPUs": {
+    "For researchers": {
         "run": "run",
         "docker": "docker",
         "reserve": "claims",
@@ -24,8 +25,9 @@ _SECTIONS = {
         "show": "show",
         "queue": "queue",
         "why": "queue",
+        "completion": "completion",
     },
-    "Run a fleet": {
+    "For operators": {
         "up": "daemons",
         "demo": "demo",
         "serve": "daemons",
@@ -41,9 +43,28 @@ _SECTIONS = {
         "token": "tokens",
         "db": "db",
     },
-    "Audit": {"who": "who", "history": "history", "usage": "usage", "audit": "audit"},
+    "For auditors": {"who": "who", "history": "history", "usage": "usage", "audit": "audit"},
 }
 _MODULES = {name: module for section in _SECTIONS.values() for name, module in section.items()}
+# What other tools call them.
+_ELSEWHERE = {
+    **dict.fromkeys(["cancel", "kill", "free"], "release"),
+    **dict.fromkeys(["ls", "list", "ps", "top"], "status"),
+    "claim": "reserve",
+    "log": "history",
+    "help": "--help",
+}
+_EPILOG = """\b
+Examples:
+  gpuledger demo                             see the dashboard, with no GPU
+  sudo gpuledger up                          start on this machine
+  gpuledger run --gpus 2 -- python train.py
+  gpuledger who gpu-07:3 --at "yesterday 02:14"
+
+\b
+Exit codes: 0 done, 1 failed or refused, 2 bad usage. `run` and `docker run`
+exit as their command does, or with 125 if gpuledger could not start it.
+"""
 
 
 class _Commands(click.Group):
@@ -56,17 +77,35 @@ class _Commands(click.Group):
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         for title, names in _SECTIONS.items():
             with formatter.section(title):
-                formatter.write_dl([(n.ljust(8), _load(n).get_short_help_str(68)) for n in names])
+                formatter.write_dl([(n.ljust(10), _load(n).get_short_help_str(66)) for n in names])
+
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        if args[0] not in _MODULES and not args[0].startswith("-") and not ctx.resilient_parsing:
+            from difflib import get_close_matches
+
+            meant = _ELSEWHERE.get(args[0]) or next(
+                iter(get_close_matches(args[0], _MODULES)), None
+            )
+            ctx.fail(
+                f"No such command {args[0]!r}." + (f" Did you mean {meant!r}?" if meant else "")
+            )
+        return super().resolve_command(ctx, args)
 
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)
-        except (CallFailed, Refusal) as error:
-            raise click.ClickException(plain(str(error))) from None
+        except click.ClickException as error:
+            message = error.format_message()  # it may quote what was typed
+            if isinstance(error, click.exceptions.NoArgsIsHelpError) or message.isprintable():
+                raise
+            kind = click.UsageError if isinstance(error, click.UsageError) else click.ClickException
+            raise kind(plain(" ".join(message.split()))) from None
         except BrokenPipeError:
             raise  # click ends quietly
-        except OSError as error:
-            raise click.ClickException(plain(str(error))) from None
+        except (CallFailed, Refusal, OSError) as error:
+            raise click.ClickException(plain(with_advice(error))) from None
 
 
 def _load(name: str) -> click.Command:
@@ -74,13 +113,18 @@ def _load(name: str) -> click.Command:
     return command
 
 
-@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(
+    cls=_Commands, epilog=_EPILOG, context_settings={"help_option_names": ["-h", "--help"]}
+)
 @click.version_option(__version__, message="gpuledger %(version)s")
 def gpuledger() -> None:
     """Hand out GPUs, have the kernel enforce it, and remember who held what."""
 
 
 def main() -> None:
+    for name in ("stdout", "stderr"):
+        if getattr(sys, name) is None:  # it was closed, and what we would say is not wanted
+            setattr(sys, name, io.TextIOWrapper(io.BytesIO()))
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     gpuledger(prog_name="gpuledger")

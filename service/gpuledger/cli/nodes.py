@@ -4,7 +4,7 @@ from collections import Counter
 
 import click
 
-from gpuledger.cli import options
+from gpuledger.cli import completion, options
 from gpuledger.cli.output import count, model_of, print_fields, print_json, print_table, say, tell
 from gpuledger.client import connect
 from gpuledger.client.blocking import Client
@@ -14,7 +14,7 @@ from gpuledger.core.requests import CordonRequest
 from gpuledger.core.resources import in_order
 from gpuledger.core.views import Assignments, Cordoned, NodePage, NodeView
 
-_target = click.argument("target", metavar="NODE|GPU")
+_target = click.argument("target", metavar="NODE|GPU", shell_complete=completion.nodes)
 _reason = click.option("--reason", metavar="TEXT", required=True, help="Why, for all to see.")
 
 
@@ -26,7 +26,11 @@ def node() -> None:
 @node.command("list")
 @options.as_json
 def list_(as_json: bool) -> None:
-    """Every node, with its state and resources."""
+    """Every node, with its state and resources.
+
+    \b
+    gpuledger node list --json
+    """
     nodes = [each for page in connect.client().pages("/v1/nodes", NodePage) for each in page.nodes]
     if as_json:
         print_json({"nodes": nodes})
@@ -41,10 +45,14 @@ def list_(as_json: bool) -> None:
 
 
 @node.command()
-@click.argument("name")
+@click.argument("name", shell_complete=completion.nodes)
 @options.as_json
 def show(name: str, as_json: bool) -> None:
-    """One node: its resources, attributes, GPUs and the links between them."""
+    """One node: its resources, attributes, GPUs and links.
+
+    \b
+    gpuledger node show gpu-07
+    """
     found = connect.client().get(route("/v1/nodes/{}", name), NodeView)
     if as_json:
         print_json(found)
@@ -86,11 +94,15 @@ def show(name: str, as_json: bool) -> None:
 
 
 @node.command()
-@click.argument("name")
+@click.argument("name", shell_complete=completion.nodes)
 @click.option("--force", is_flag=True, help="Close its claims too. Only for a node that is dead.")
 @click.option("--reason", metavar="TEXT", help="Why, for the record.")
 def remove(name: str, force: bool, reason: str | None) -> None:
-    """Take a node out of the fleet. Its history stays. Admins only."""
+    """Take a node out of the fleet. Its history stays. Admins only.
+
+    \b
+    gpuledger node remove gpu-07 --force --reason "board is dead"
+    """
     path = route("/v1/nodes/{}", name, force="true" if force else None, reason=reason)
     closed = connect.client(privileged=True).call("DELETE", path, dict)["claims"]
     say(
@@ -120,7 +132,11 @@ def cordon(target: str, reason: str, as_json: bool) -> None:
 @click.option("--reason", metavar="TEXT", help="Why, for the record.")
 @options.as_json
 def uncordon(target: str, reason: str | None, as_json: bool) -> None:
-    """Offer a cordoned or drained node or GPU again."""
+    """Offer a cordoned or drained node or GPU again.
+
+    \b
+    gpuledger uncordon gpu-07:3
+    """
     done = _set(connect.client(privileged=True), "/v1/cordons/{}/lift", target, reason)
     print_json(done) if as_json else say(f"{_name(done)} is no longer cordoned")
 
@@ -173,7 +189,11 @@ def _still(done: Cordoned) -> str:
 
 
 def _state(found: NodeView) -> str:
-    states = ["silent" if found.silent else None, found.cordon and f"cordoned: {found.cordon}"]
+    states = [
+        "silent" if found.silent else None,
+        found.scheduler and f"run by {found.scheduler}",
+        found.cordon and f"cordoned: {found.cordon}",
+    ]
     return ", ".join(filter(None, states)) or ("up" if found.has_agent else "no agent")
 
 

@@ -11,6 +11,7 @@ from zoneinfo import ZoneInfo
 import click
 import msgspec
 
+from gpuledger.cli import completion
 from gpuledger.client import places
 from gpuledger.core import grammar
 from gpuledger.core.errors import Invalid
@@ -64,7 +65,14 @@ def body(type_: type[T], **fields: Any) -> T:
         raise click.UsageError(message.replace("`str`", "text")) from None
 
 
-def claim_request(
+def claim_request(**given: Any) -> ClaimRequest:
+    try:
+        return _claim_request(**given)
+    except Invalid as error:
+        raise click.UsageError(str(error)) from None
+
+
+def _claim_request(
     gpus: int | None,
     gpu_ids: tuple[str, ...] | None,
     cpus: str | None,
@@ -106,6 +114,8 @@ def claim_or_request(
 ) -> str | ClaimRequest:
     if claim is None:
         return claim_request(timeout=timeout, **demand)
+    if not claim.strip():
+        raise click.UsageError("--claim is empty; did the `reserve` before it fail?")
     if any(value not in (None, ()) and value is not False for value in demand.values()):
         raise click.UsageError("--claim runs in a claim as it is, so it takes no other option")
     return claim
@@ -139,7 +149,15 @@ def _mebibytes(text: str) -> str:
     )
     if not found:
         raise Invalid(f"{text!r} is not a size, such as 512M or 16G; a bare number is MiB")
+    if not found[2] and 0 < Decimal(found[1]) < 128:
+        raise Invalid(f"{text} would be MiB; write {found[1]}G or {found[1]}M")
     return str(Decimal(found[1]) * 1024 ** "mgt".index(found[2] or "m"))
+
+
+def _whole_gpus(text: str) -> int:
+    if not re.fullmatch("[0-9]{1,9}", text.strip()):
+        raise Invalid(f"{text!r} is not a whole number; for a part of a GPU, give --share")
+    return int(text)
 
 
 DURATION = parsed_by(parse_duration)
@@ -161,7 +179,9 @@ period = together(
     click.option("--to", "end", metavar="TIME", help="Exclusive. A bare date is that day's start."),
 )
 demand = together(
-    click.option("--gpus", type=click.IntRange(0), metavar="N", help="How many.  [default: 1]"),
+    click.option(
+        "--gpus", type=parsed_by(_whole_gpus), metavar="N", help="How many.  [default: 1]"
+    ),
     click.option(
         "--gpu-ids", metavar="LIST", type=LIST, help="Which ones: UUIDs or indexes, with commas."
     ),
@@ -209,7 +229,10 @@ demand = together(
     click.option("--timeout", metavar="DURATION", type=DURATION, help="Wait no longer than this."),
 )
 joining = click.option(
-    "--claim", metavar="CLAIM|TASK", help="Run inside a claim of yours, which outlives this."
+    "--claim",
+    metavar="CLAIM|TASK",
+    shell_complete=completion.claims,
+    help="Run inside a claim of yours, which outlives this.",
 )
 data_dir = setting(
     "--data-dir",

@@ -24,6 +24,9 @@ def queue(node: str | None, owner: str | None, limit: int | None, as_json: bool)
     """The claims that wait, in order, and what blocks each.
 
     The order is priority, then the fewest recent GPU-hours, then age.
+
+    \b
+    gpuledger queue --owner "$USER"
     """
     path = route("/v1/queue", node=node, owner=owner, limit=limit and min(limit, 1000))
     pages = connect.client().pages(path, QueuePage)
@@ -41,10 +44,14 @@ def queue(node: str | None, owner: str | None, limit: int | None, as_json: bool)
 @claims.claim_or_task
 @options.as_json
 def why(name: str, as_json: bool) -> None:
-    """What blocks a claim, in a sentence."""
+    """What blocks a claim, in a sentence.
+
+    \b
+    gpuledger why train
+    """
     client = connect.client()
     found = claims.find(client, name)
-    for claim in [claim for claim in found if claim.state == "queued"] or found[-1:]:
+    for claim in [claim for claim in found if claim.state != "released"] or found[-1:]:
         answer = client.get(route("/v1/claims/{}/why", claim.id), Why)
         if as_json:
             print_json(answer)

@@ -9,10 +9,12 @@ from gpuledger.cli import options
 from gpuledger.cli.output import print_json, print_table, say, tell
 from gpuledger.client import connect
 from gpuledger.client.endpoint import route
+from gpuledger.core.demand import is_called
 from gpuledger.core.errors import Invalid
 from gpuledger.core.requests import MembersRequest, QuotaRequest
 from gpuledger.core.sharing_views import ProjectList, ProjectView, QuotaList, QuotaView
 from gpuledger.core.times import parse_duration, show_duration
+from gpuledger.core.views import NodePage
 
 LIFTED = "none"
 
@@ -90,12 +92,20 @@ def set_(
     )
     made = client.call("PUT", route("/v1/quotas/{}/{}", *account), QuotaView, request)
     print_json(made) if as_json else _print_quotas([made])
+    nodes = client.get("/v1/nodes", NodePage).nodes if models else []
+    for model in made.models if nodes else ():
+        if not any(is_called(gpu.model, model) for node in nodes for gpu in node.gpus):
+            tell(f"No GPU is a {model!r} at present; `gpuledger status` shows the models.")
 
 
 @quota.command("list")
 @options.as_json
 def list_quotas(as_json: bool) -> None:
-    """Every quota, with what is held against it."""
+    """Every quota, with what is held against it.
+
+    \b
+    gpuledger quota list
+    """
     listing = connect.client().get("/v1/quotas", QuotaList)
     if as_json:
         print_json(listing)
@@ -108,7 +118,11 @@ def list_quotas(as_json: bool) -> None:
 @quota.command("remove")
 @_account
 def remove_quota(user: str | None, project: str | None) -> None:
-    """Remove a quota. The default, if there is one, then applies. Admins only."""
+    """Remove a quota. The default, if there is one, then applies. Admins only.
+
+    \b
+    gpuledger quota remove --user alice
+    """
     account = _which(user, project)
     connect.client(privileged=True).call("DELETE", route("/v1/quotas/{}/{}", *account), QuotaList)
     say(f"the quota of {' '.join(account)} is removed")
@@ -137,7 +151,11 @@ def add(name: str, users: tuple[str, ...], as_json: bool) -> None:
 @click.argument("users", nargs=-1, required=True)
 @options.as_json
 def remove(name: str, users: tuple[str, ...], as_json: bool) -> None:
-    """Remove members. Their running claims carry on. Admins only."""
+    """Remove members. Their running claims carry on. Admins only.
+
+    \b
+    gpuledger project remove vision bob
+    """
     if not _change(name, options.body(MembersRequest, remove=_listed(users)), as_json).members:
         tell("Nobody may claim for it now; `gpuledger project open` opens it to all.")
 
@@ -145,7 +163,11 @@ def remove(name: str, users: tuple[str, ...], as_json: bool) -> None:
 @project.command("open")
 @click.argument("name")
 def open_(name: str) -> None:
-    """Drop the list of members, so that anyone may claim for it. Admins only."""
+    """Let anyone claim for it, with no list of members. Admins only.
+
+    \b
+    gpuledger project open vision
+    """
     path = route("/v1/projects/{}/members", name)
     connect.client(privileged=True).call("DELETE", path, ProjectList)
     say(f"project {name} is open to all")
@@ -154,7 +176,11 @@ def open_(name: str) -> None:
 @project.command("list")
 @options.as_json
 def list_projects(as_json: bool) -> None:
-    """The projects that have members. Any other is open to all."""
+    """The projects that have members. Any other is open to all.
+
+    \b
+    gpuledger project list
+    """
     listing = connect.client().get("/v1/projects", ProjectList)
     if as_json:
         print_json(listing)

@@ -61,7 +61,11 @@ async def start(
             private = Endpoint(_url(inner, secure=False), private.token)
 
     leader = Leader(
-        database, settings["node_timeout"], placement=settings["placement"], grace=settings["grace"]
+        database,
+        settings["node_timeout"],
+        placement=settings["placement"],
+        grace=settings["grace"],
+        url=settings.get("advertise") or _advertised(public, url),
     )
     links = OneTimeLinks()
     failure = await stack.enter_async_context(app.serving(leader, callers, listeners, links))
@@ -105,6 +109,13 @@ def _url(listener: socket.socket, secure: bool) -> str:
     if address.is_unspecified:
         host = "127.0.0.1" if address.version == 4 else "::1"
     return f"http{'s' if secure else ''}://{f'[{host}]' if ':' in host else host}:{port}"
+
+
+def _advertised(listener: socket.socket, url: str) -> str:
+    host, port = listener.getsockname()[:2]
+    if not ipaddress.ip_address(host).is_unspecified:
+        return url
+    return f"{url.partition(':')[0]}://{socket.gethostname()}:{port}"
 
 
 def _tls(settings: dict[str, Any]) -> ssl.SSLContext | None:

@@ -27,7 +27,11 @@ from gpuledger.core.views import ClaimView
 @options.zone
 @options.as_json
 def show(name: str, zone: ZoneInfo, as_json: bool) -> None:
-    """All about one claim, or all of a task's, live or finished."""
+    """All about one claim, or all of a task's, live or finished.
+
+    \b
+    gpuledger show train
+    """
     client = connect.client()
     found = claims.find(client, name)
     if as_json:

@@ -7,8 +7,9 @@ from zoneinfo import ZoneInfo
 
 import click
 import msgspec
+from msgspec.structs import replace
 
-from gpuledger.cli import options
+from gpuledger.cli import completion, options
 from gpuledger.cli.idle import print_idle
 from gpuledger.cli.output import (
     Csv,
@@ -21,10 +22,13 @@ from gpuledger.cli.output import (
     readings,
     say,
 )
+from gpuledger.cli.watch import watch as keep_showing
 from gpuledger.client import connect
 from gpuledger.client.endpoint import route
 from gpuledger.core.times import show_duration
 from gpuledger.core.views import ClaimView, Fleet, GpuView
+
+WATCH_SECONDS = 2
 
 _HEADERS = (
     "GPU",
@@ -47,7 +51,9 @@ _CLAIM_COLUMNS = ("task", "owner", "project", "share", "enforcement", "reserved_
 
 
 @click.command()
-@click.option("--node", metavar="NAME", help="Only this node.")
+@click.option("--node", metavar="NAME", shell_complete=completion.nodes, help="Only this node.")
+@click.option("--owner", "--user", "owner", metavar="NAME", help="Only what this user holds.")
+@click.option("--watch", "-w", is_flag=True, help="Keep it up to date, until Ctrl-C.")
 @click.option(
     "--at", metavar="TIME|POSITION", help="As it was then. A whole number is a log position."
 )
@@ -58,6 +64,8 @@ _CLAIM_COLUMNS = ("task", "owner", "project", "share", "enforcement", "reserved_
 @options.as_json_or_csv
 def status(
     node: str | None,
+    owner: str | None,
+    watch: bool,
     at: str | None,
     idle: float | None,
     zone: ZoneInfo,
@@ -70,11 +78,35 @@ def status(
     gpuledger status
     gpuledger status --at "2026-11-03 02:14"
     gpuledger status --idle 2h
+    gpuledger status --owner "$USER" --watch
     """
     form = options.output_format(as_json, as_csv)
     if idle and at:
         raise click.UsageError("--idle is about now: past readings are not kept")
-    fleet = connect.client().get(route("/v1/status", node=node, at=at, tz=zone.key), Fleet)
+    if watch and (at or form != "table"):
+        raise click.UsageError("--watch is a table of now; programs can use `history --follow`")
+    client, path = connect.client(), route("/v1/status", node=node, at=at, tz=zone.key)
+
+    def show() -> None:
+        fleet = client.get(path, Fleet)
+        _print(_held_by(fleet, owner) if owner else fleet, idle, form, zone)
+
+    keep_showing(show, WATCH_SECONDS) if watch else show()
+
+
+def _held_by(fleet: Fleet, owner: str) -> Fleet:
+    claims = [claim for claim in fleet.claims if claim.owner == owner]
+    ids, homes = {claim.id for claim in claims}, {claim.node for claim in claims}
+
+    def theirs(gpus: list[GpuView]) -> list[GpuView]:
+        narrowed = (replace(gpu, claims=[c for c in gpu.claims if c in ids]) for gpu in gpus)
+        return [gpu for gpu in narrowed if gpu.claims]
+
+    nodes = [replace(node, gpus=theirs(node.gpus)) for node in fleet.nodes if node.name in homes]
+    return replace(fleet, nodes=nodes, claims=claims)
+
+
+def _print(fleet: Fleet, idle: float | None, form: str, zone: ZoneInfo) -> None:
     if idle:
         print_idle(fleet, idle, form, zone)
         return
@@ -114,7 +146,7 @@ def _row(gpu: GpuView, holders: list[ClaimView], now: datetime) -> list[str | No
         f"{gpu.node}:{gpu.index}",
         model_of(gpu.model, gpu.simulated),
         gpu.state,
-        _few(claim.owner for claim in holders),
+        _few((claim.owner for claim in holders), 3),
         _few(claim.id for claim in holders),
         _few(claim.task for claim in holders if claim.task != claim.id),
         show_duration((now - (holders[0].reserved_at or now)).total_seconds()) if holders else None,
@@ -137,8 +169,12 @@ def _remarks(fleet: Fleet, zone: ZoneInfo) -> Iterator[str]:
     shown = {claim for node in fleet.nodes for gpu in node.gpus for claim in gpu.claims}
     if others := [f"{c.id} ({c.owner})" for c in fleet.claims if c.id not in shown]:
         yield f"Claims with no GPU above: {_few(others, 3)}"
-    if unenforced := [node.name for node in fleet.nodes if node.enforcement == "none"]:
+    if unenforced := [
+        node.name for node in fleet.nodes if node.enforcement == "none" and not node.scheduler
+    ]:
         yield f"Nothing is enforced on {_few(unenforced, 3)}."
+    if slurm := [node.name for node in fleet.nodes if node.scheduler]:
+        yield f"Slurm runs {_few(slurm, 3)}: gpuledger only records its jobs."
     if silent := [node.name for node in fleet.nodes if node.silent]:
         yield f"Silent, so what is shown of it is unconfirmed: {_few(silent, 3)}"
     for node in fleet.nodes:

@@ -50,7 +50,11 @@ def create(as_json: bool, **fields: object) -> None:
 @options.zone
 @options.as_json
 def list_(zone: ZoneInfo, as_json: bool) -> None:
-    """List the tokens, without their secrets."""
+    """List the tokens, without their secrets.
+
+    \b
+    gpuledger token list
+    """
     listing = connect.client(privileged=True).get("/v1/tokens", TokenList)
     if as_json:
         print_json(listing)
@@ -67,6 +71,10 @@ def list_(zone: ZoneInfo, as_json: bool) -> None:
 @token.command()
 @click.argument("name")
 def revoke(name: str) -> None:
-    """Revoke a token. Its owner's claims are left as they are."""
+    """Revoke a token. Its owner's claims are left as they are.
+
+    \b
+    gpuledger token revoke alice
+    """
     connect.client(privileged=True).call("DELETE", route("/v1/tokens/{}", name), TokenList)
     say(f"token {name} is revoked")

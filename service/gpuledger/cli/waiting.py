@@ -17,6 +17,7 @@ from gpuledger.core.views import ClaimView
 
 CANCEL_SECONDS = 3
 RETRY_SECONDS = 1
+NEAR_THE_FRONT = 3  # where the reason changes though the place does not
 LONGEST_POLL_SECONDS = 30
 
 Tell = Callable[[str], None]
@@ -48,11 +49,11 @@ def _wait(client: Client, claim: ClaimView, timeout: float | None, tell: Tell) -
             raise NoRoom(f"gave up after {show_duration(timeout)}{reason and ': '}{reason}")
         asker = Client(client.endpoint, min(left, LONGEST_POLL_SECONDS) + CANCEL_SECONDS)
         try:
-            if claim.place != place:
+            if claim.place != place or (place or 0) <= NEAR_THE_FRONT:
                 why = asker.get(route("/v1/claims/{}/why", claim.id), Why)
+                if why.place and (claim.place, why.reason) != (place, reason):
+                    tell(f"claim {claim.id} is number {why.place:,} in the queue: {why.reason}")
                 place, reason = claim.place, why.reason
-                if why.place:
-                    tell(f"claim {claim.id} is number {why.place:,} in the queue: {reason}")
             # A grant answers at once. Those far back ask after their place less often.
             wait = min(2 + (place or 0) / 5, LONGEST_POLL_SECONDS, left)
             path = route("/v1/claims/{}", claim.id, after=claim.position, wait=f"{wait:.3f}")

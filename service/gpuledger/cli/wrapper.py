@@ -20,6 +20,7 @@ import msgspec
 from gpuledger.agent import protocol
 from gpuledger.agent.protocol import Exit, Exited, Start, Started, Warned
 from gpuledger.cli import signals, waiting
+from gpuledger.cli.advice import with_advice
 from gpuledger.cli.output import plain
 from gpuledger.client import places
 from gpuledger.client.blocking import Client
@@ -58,7 +59,7 @@ def run(
             made = client.call("POST", protocol.RESERVE, ClaimView, claim)
             claim = waiting.until_granted(client, made, timeout, _say).id
         except (CallFailed, Refusal) as error:
-            _say(str(error))
+            _say(with_advice(error))
             return OUR_FAILURE
     return _run_in(agent, Start(program, claim, container), command)
 
@@ -102,7 +103,7 @@ def _become(agent: Endpoint, start: Start, command: Command, news: int) -> NoRet
         words = list(command(started))
         os.execvpe(words[0], words, _environment(started.claim))
     except (CallFailed, Refusal) as error:
-        _say(str(error))
+        _say(with_advice(error))
     except OSError as error:
         status = NOT_FOUND if error.errno == errno.ENOENT else CANNOT_RUN
         _say(f"{words[0]}: {'command not found' if status == NOT_FOUND else error.strerror}")
@@ -120,6 +121,7 @@ def variables(claim: ClaimView) -> dict[str, str]:
         "CUDA_VISIBLE_DEVICES": cuda_visible_devices(claim),
         "GPULEDGER_CLAIM": claim.id,
         "GPULEDGER_TASK": claim.task,
+        "GPULEDGER_WORKER": claim.worker or "",
         "GPULEDGER_DEVICES": ",".join(device_nodes(claim)),
         "GPULEDGER_GRANTED": to_text(claim.resources),
     }
@@ -199,6 +201,6 @@ class _Watcher(threading.Thread):
 
 
 def _say(text: str) -> None:
-    if sys.stderr:  # if it was closed, descriptor 2 may be anything by now
+    if sys.__stderr__:  # if it was closed, descriptor 2 may be anything by now
         with suppress(OSError):
             os.write(2, f"gpuledger: {plain(text)}\n".encode())

@@ -110,11 +110,11 @@ class Flows:
 
     def reserve(self, terms: Terms, lease: float | None = None) -> Flow[ClaimView]:
         """With `lease`, it is assigned too. If this does not return it, nothing is left of it."""
-        deadline = monotonic() + terms.get("timeout", inf)
         asking = Call("POST", "/v1/claims", _request(terms), {KEY_HEADER: secrets.token_hex(16)})
+        deadline = monotonic() + terms.get("timeout", inf)
         claim = None
         try:
-            claim = yield from self._retried(asking)
+            claim = yield from self._retried(asking, min(deadline, monotonic() + self._patience))
             while claim.state == "queued":
                 if (left := deadline - monotonic()) <= 0:
                     raise TimeoutError(f"claim {claim.id} was number {claim.place} in the queue")
@@ -135,6 +135,15 @@ class Flows:
                     yield _action(claim.id, "release", ReleaseRequest("gave up waiting"))
             raise
 
+    def join(self, enclosing: str, terms: Terms) -> Flow[ClaimView]:
+        """Inside `gpuledger run`, the kernel lets a process open only that claim's GPUs."""
+        claim, wanted = (yield from self.get(enclosing)), _request(terms).count
+        if wanted > len(claim.gpus):
+            raise ValueError(
+                f"this runs in claim {claim.id}, which has too few GPUs: {len(claim.gpus)}"
+            )
+        return claim
+
     def keep(self, held: Claim, lease: float | None) -> Flow[None]:
         """Watch it until it ends, and renew it by `lease` whenever half of that has gone."""
         renew_at = monotonic() + lease / 2 if lease else inf
@@ -147,7 +156,10 @@ class Flows:
             try:
                 held.view = yield from self._retried(call, inf)
             except Refused as error:
-                if not is_due:
+                if error.status >= 500 or error.status == 429:
+                    renew_at = 0 if is_due else renew_at
+                    yield 1.0
+                elif not is_due:
                     held.ended = str(error)
                 else:
                     renew_at = inf
@@ -182,6 +194,11 @@ class Flows:
 def _request(terms: Terms) -> ClaimRequest:
     if unknown := terms.keys() - Terms.__optional_keys__:
         raise TypeError(f"a claim takes no argument {min(unknown)!r}")
+    for name in terms.keys() & {"duration", "timeout"}:
+        if not isinstance(terms.get(name), int | float):
+            raise TypeError(f"{name} is a number of seconds")
+    if isinstance(terms.get("models"), str):
+        raise TypeError("models is a list of names")
     given = {name: value for name, value in terms.items() if name != "timeout"}
     try:
         defaults = {"wait": True} | ({} if "gpu_ids" in given else {"gpus": 1})

@@ -15,6 +15,9 @@ from gpuledger.core.views import ClaimView
 T = TypeVar("T")
 
 _VISIBLE = "CUDA_VISIBLE_DEVICES"
+# What it was at first, and then for each open block. Those of threads can end in any order.
+_showing: dict[Claim | None, str | None] = {}
+_environment_lock = threading.Lock()
 
 
 class _Base:
@@ -33,11 +36,25 @@ class _Base:
         for `patience` seconds while the service is away.
         """
         self._endpoint = connect.endpoint(url, token, ca_file)
+        self._enclosing = self._endpoint.socket and os.environ.get("GPULEDGER_CLAIM")
         self._lease = lease
         self._flows = Flows(patience)
 
-    def _renewal(self, terms: Terms) -> float | None:
-        return None if "duration" in terms else self._lease
+    def _take_hold(self, terms: Terms) -> Flow[ClaimView]:
+        if self._enclosing:
+            return self._flows.join(self._enclosing, terms)
+        return self._flows.reserve(terms, self._lease)
+
+    def _keep(self, held: Claim, terms: Terms) -> Flow[None]:
+        return self._flows.keep(
+            held, None if self._enclosing or "duration" in terms else self._lease
+        )
+
+    def _let_go(self, held: Claim) -> Flow[None]:
+        if self._enclosing:
+            held.ended = held.ended or "its block is over"
+        else:
+            yield from self._flows.give_back(held)
 
     @contextmanager
     def _visible(self, held: Claim) -> Iterator[None]:
@@ -45,12 +62,21 @@ class _Base:
         if not self._endpoint.socket:
             yield
             return
-        before, os.environ[_VISIBLE] = os.environ.get(_VISIBLE), held.cuda_visible_devices
+        with _environment_lock:
+            if not _showing:
+                _showing[None] = os.environ.get(_VISIBLE)
+            os.environ[_VISIBLE] = _showing[held] = held.cuda_visible_devices
         try:
             yield
         finally:
-            os.environ.pop(_VISIBLE, None)
-            os.environ.update({} if before is None else {_VISIBLE: before})
+            with _environment_lock:
+                del _showing[held]
+                if (latest := next(reversed(_showing.values()))) is None:
+                    os.environ.pop(_VISIBLE, None)
+                else:
+                    os.environ[_VISIBLE] = latest
+                if len(_showing) == 1:
+                    _showing.clear()
 
 
 class Client(_Base):
@@ -59,14 +85,14 @@ class Client(_Base):
     @contextmanager
     def claim(self, **terms: Unpack[Terms]) -> Iterator[Claim]:
         """Wait for GPUs, and hold them as a lease until the block ends. Nothing is enforced."""
-        held = Claim(self._run(self._flows.reserve(terms, self._lease)))
+        held = Claim(self._run(self._take_hold(terms)))
         try:
-            keeping = self._flows.keep(held, self._renewal(terms))
+            keeping = self._keep(held, terms)
             threading.Thread(target=self._run, args=[keeping], daemon=True).start()
             with self._visible(held):
                 yield held
         finally:
-            self._run(self._flows.give_back(held))
+            self._run(self._let_go(held))
 
     def reserve(self, **terms: Unpack[Terms]) -> ClaimView:
         """Wait for GPUs, for `gpuledger run --claim` to use. Nothing renews or releases them."""
@@ -118,14 +144,14 @@ class AsyncClient(_Base):
     @asynccontextmanager
     async def claim(self, **terms: Unpack[Terms]) -> AsyncIterator[Claim]:
         """The lease is renewed on the event loop, so do not block that for minutes."""
-        held = Claim(await self._run(self._flows.reserve(terms, self._lease)))
-        keeping = asyncio.create_task(self._run(self._flows.keep(held, self._renewal(terms))))
+        held = Claim(await self._run(self._take_hold(terms)))
+        keeping = asyncio.create_task(self._run(self._keep(held, terms)))
         try:
             with self._visible(held):
                 yield held
         finally:
             keeping.cancel()
-            await self._run(self._flows.give_back(held))
+            await self._run(self._let_go(held))
 
     async def reserve(self, **terms: Unpack[Terms]) -> ClaimView:
         return await self._run(self._flows.reserve(terms))

@@ -31,9 +31,9 @@ class Whereabouts:
 
     def follow(self, url: str, location: str | None, path: str) -> bool:
         """Go where a follower sends us, with our token, unless that means giving up TLS."""
-        if not location or not location.endswith(path):
+        leader, found, _ = (location or "").partition("?")[0].rpartition(path.partition("?")[0])
+        if not found:
             return False
-        leader = location.removesuffix(path)
         if urlsplit(leader).scheme != urlsplit(url).scheme:
             return False
         # Among several, a follower's word may be older than the last takeover.

@@ -57,6 +57,10 @@ class TooMany(Refusal):
     """The caller has reached a limit."""
 
 
+class Busy(Refusal):
+    """The caller has too much under way, and can try again in a moment."""
+
+
 class BadLog(Exception):
     """The log is damaged, breaks a promise, or is newer than this program."""
 

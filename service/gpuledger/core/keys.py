@@ -27,6 +27,7 @@ class Keys:
         self._live: dict[tuple[str, str], Key] = {}
         self._by_claim: dict[str, Key] = {}
         self._finished: dict[str, OrderedDict[str, Key]] = {}
+        self._sweep_at = 64  # owners
 
     def find(self, owner: str, key: str, now: datetime) -> Key | None:
         found = self._live.get((owner, key))
@@ -38,6 +39,8 @@ class Keys:
         if key.forget_at is None:
             self._live[key.owner, key.key] = self._by_claim[key.claim] = key
             return
+        if len(self._finished) > self._sweep_at:
+            self._sweep(key.forget_at - KEPT_FOR)
         finished = self._finished.setdefault(key.owner, OrderedDict())
         finished[key.key] = key
         finished.move_to_end(key.key)
@@ -53,3 +56,10 @@ class Keys:
         yield from self._by_claim.values()
         for owner in sorted(self._finished):
             yield from (key for key in self._finished[owner].values() if not key.forgotten(now))
+
+    def _sweep(self, now: datetime) -> None:
+        """Owners come and go, and what they leave must not pile up."""
+        for owner, keys in list(self._finished.items()):
+            if next(reversed(keys.values())).forgotten(now):
+                del self._finished[owner]
+        self._sweep_at = 64 + 2 * len(self._finished)

@@ -29,6 +29,7 @@ _REFUSALS: dict[type[errors.Refusal], tuple[int, str]] = {
     errors.Invalid: (422, "invalid"),
     errors.Impossible: (422, "never-fits"),
     errors.TooMany: (429, "too-many"),
+    errors.Busy: (429, "busy"),
 }
 
 

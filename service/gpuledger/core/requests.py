@@ -3,6 +3,7 @@
 from typing import Annotated
 
 from msgspec import Meta, Struct
+from msgspec.json import encode
 
 from gpuledger.core import grammar
 from gpuledger.core.errors import Invalid
@@ -37,6 +38,7 @@ from gpuledger.core.resources import ANYONE, Resource
 
 MAX_RUNNING = 2000  # claims in one report
 MAX_JOBS = 300
+MAX_TERMS_BYTES = 2000  # a claim that waits keeps them in memory
 
 _PER_NODE = Meta(max_length=MAX_GPUS_PER_NODE)
 Value = Note | Annotated[int, Meta(ge=-(2**53), le=2**53)] | float
@@ -91,6 +93,10 @@ class ClaimRequest(Body, frozen=True):
         for want in _resources(self.resources) if self.resources else ():
             if want.name == "gpus" or want.role != ANYONE:
                 raise ValueError("`resources` takes no gpus and no roles: give `gpus` or `project`")
+        if (self.models or self.resources or self.attributes) and len(
+            encode([self.models, self.resources, self.attributes])
+        ) > MAX_TERMS_BYTES:
+            raise ValueError(f"`models`, `resources` and `attributes` pass {MAX_TERMS_BYTES} bytes")
         if self.nodes > 1 and (self.node or self.gpu_ids or self.worker is not None):
             raise ValueError("with `nodes`, leave out `node`, `gpu_ids` and `worker`")
         if self.nodes > 1 and self.transient:

@@ -15,6 +15,7 @@ from gpuledger.core.fold import Fold
 from gpuledger.core.readings import Readings
 from gpuledger.core.records import SYSTEM
 from gpuledger.core.requests import Checkpoint
+from gpuledger.server.admission import Admission
 from gpuledger.server.derived import Derived
 from gpuledger.server.queue_keeper import QueueKeeper
 from gpuledger.server.seats import Seats
@@ -50,6 +51,7 @@ class Term:
     derived: Derived
     seats: Seats
     keeper: QueueKeeper
+    admission: Admission
 
 
 class Leader:
@@ -131,6 +133,7 @@ class Leader:
             Derived(self._database, writer),
             Seats(self._node_timeout),
             QueueKeeper(writer),
+            Admission(),
         )
 
     async def _serve(self, term: Term) -> None:

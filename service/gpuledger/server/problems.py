@@ -5,18 +5,24 @@ from aiohttp import web
 
 from gpuledger.core.errors import BadLog, Refusal
 from gpuledger.core.protocol import PROBLEM_MEDIA_TYPE, Problem
+from gpuledger.server.leader import Elsewhere
 from gpuledger.store.database import Unavailable
 
 EXPECTED = (Refusal, Unavailable, BadLog)
 
 _HEADERS = {
     401: {"WWW-Authenticate": "Bearer"},
-    429: {"Retry-After": "5"},
+    429: {"Retry-After": "1"},
     503: {"Retry-After": "1"},
 }
 
 
-def of(error: Exception) -> web.Response:
+def of(error: Exception, request: web.Request | None = None) -> web.Response:
+    """With the `request`, a follower sends it on to the leader."""
+    if request is not None and isinstance(error, Elsewhere):
+        sent_on = response(Problem.of(307, "not-leader", str(error)))
+        sent_on.headers["Location"] = error.url + request.rel_url.raw_path_qs
+        return sent_on
     return response(describe(error))
 
 

@@ -4,6 +4,7 @@ A handler takes a Call, then typed arguments named `body`, `query`, or after par
 Those types validate the request, and with its return type they make the OpenAPI document.
 """
 
+import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
@@ -23,6 +24,9 @@ from gpuledger.server.auth import Authenticator
 from gpuledger.server.changes import Topic
 from gpuledger.server.leader import Leader, Term
 
+LARGE_BYTES = 2**16
+TRANSFER_SECONDS = 60
+
 Wait = Annotated[float, msgspec.Meta(ge=0, le=MAX_WAIT_SECONDS)]
 Limit = Annotated[int, msgspec.Meta(ge=1, le=MAX_PAGE)]
 
@@ -39,15 +43,37 @@ class Query(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 class Call:
     """One request, with the term that serves it and who is calling."""
 
-    __slots__ = ("_authenticate", "caller", "request", "status", "stream", "term")
+    __slots__ = (
+        "_authenticate",
+        "_has_turn",
+        "_share",
+        "caller",
+        "request",
+        "status",
+        "stream",
+        "term",
+    )
 
     def __init__(self, request: web.Request, term: Term, authenticate: Authenticator) -> None:
+        """It is admitted here, so it must be closed."""
         self.request = request
         self.term = term
         self.caller: Caller = authenticate(request.headers, term.writer)
         self.stream: web.StreamResponse | None = None
         self.status: int | None = None  # if not the route's usual one
         self._authenticate = authenticate
+        self._has_turn = False
+        self._share = term.admission.enter(self.caller)
+
+    def close(self) -> None:
+        self._end_turn()
+        self._share.streams -= self.stream is not None
+        self.term.admission.leave(self.caller, self._share)
+
+    async def take_turn(self) -> None:
+        """For what may take much time or memory."""
+        await self._share.take_turn()
+        self._has_turn = True
 
     @property
     def state(self) -> State:
@@ -57,7 +83,10 @@ class Call:
         return self.term.writer.submit(command)
 
     async def wait(self, topic: Topic, seconds: float) -> None:
+        had_turn = self._end_turn()
         await self.term.writer.changes.wait(topic, seconds)
+        if had_turn:
+            await self.take_turn()
         self.check_token()
 
     def check_token(self) -> None:
@@ -73,10 +102,18 @@ class Call:
 
     async def open_stream(self, content_type: str) -> web.StreamResponse:
         await self.term.writer.settled()
+        self._share.open_stream()
+        self._end_turn()
         self.stream = web.StreamResponse(headers={"Cache-Control": "no-store"})
         self.stream.content_type = content_type
         await self.stream.prepare(self.request)
         return self.stream
+
+    def _end_turn(self) -> bool:
+        had_turn, self._has_turn = self._has_turn, False
+        if had_turn and self._share.turns:
+            self._share.turns.release()
+        return had_turn
 
 
 @dataclass
@@ -87,6 +124,7 @@ class Route:
     statuses: tuple[int, ...]  # the usual one first
     headers: Mapping[str, Any]
     streams: str | None  # the media type that it can stream
+    is_cheap: bool = False  # though it is a GET, which otherwise waits for its caller's turn
     arguments: dict[str, Any] = field(init=False)
     reply: Any = field(init=False)
 
@@ -105,9 +143,10 @@ class Routes(list[Route]):
         statuses: tuple[int, ...] = (200,),
         headers: Mapping[str, Any] | None = None,
         streams: str | None = None,
+        is_cheap: bool = False,
     ) -> Callable[[Handler], Handler]:
         def register(handler: Handler) -> Handler:
-            self.append(Route(method, path, handler, statuses, headers or {}, streams))
+            self.append(Route(method, path, handler, statuses, headers or {}, streams, is_cheap))
             return handler
 
         return register
@@ -118,25 +157,37 @@ def endpoint(
 ) -> Callable[[web.Request], Awaitable[web.StreamResponse]]:
     parsers = {name: _parser(name, type_) for name, type_ in route.arguments.items()}
 
+    is_costly, has_body = route.method == "GET" and not route.is_cheap, "body" in parsers
+
     async def handle(request: web.Request) -> web.StreamResponse:
         call = None
         try:
-            body = await _read(request) if "body" in parsers and request.body_exists else b""
             term = leader.term()
             try:
-                call = Call(request, term, authenticate)
+                call, body = Call(request, term, authenticate), b""
+                if has_body and request.body_exists:
+                    body = await _read(call)
+                elif is_costly:
+                    await call.take_turn()
                 arguments = {name: parse(request, body) for name, parse in parsers.items()}
                 reply = await route.handler(call, **arguments)
             finally:
                 # A refusal, too, can rest on events that are not yet committed.
                 await term.writer.settled()
+            if call.stream is not None:
+                return call.stream
+            body = _encode(reply)
+            response = web.Response(
+                body=body, status=call.status or route.statuses[0], headers=_JSON
+            )
+            if len(body) > LARGE_BYTES:
+                await _deliver(request, response)
+            return response
         except Exception as error:
             return _failure(request, call, error)
-        if call.stream is not None:
-            return call.stream
-        return web.Response(
-            body=_encode(reply), status=call.status or route.statuses[0], headers=_JSON
-        )
+        finally:
+            if call:
+                call.close()
 
     return handle
 
@@ -178,15 +229,35 @@ def _query(request: web.Request) -> dict[str, str]:
     return {name: value for name, value in joined.items() if value}
 
 
-async def _read(request: web.Request) -> bytes:
+async def _read(call: Call) -> bytes:
+    request, length = call.request, call.request.content_length
     try:
-        if (request.content_length or 0) <= MAX_BODY_BYTES:
+        if (
+            length is not None
+            and length <= LARGE_BYTES
+            and "Content-Encoding" not in request.headers
+        ):
             return await request.read()
+        if (length or 0) <= MAX_BODY_BYTES:
+            await call.take_turn()
+            async with asyncio.timeout(TRANSFER_SECONDS):
+                return await request.read()
     except web.HTTPRequestEntityTooLarge:
         pass
-    except web.RequestPayloadError as error:
-        raise Malformed(f"the body cannot be read: {error}") from None
+    except (web.RequestPayloadError, TimeoutError) as error:
+        raise Malformed(f"the body cannot be read: {str(error) or 'it is too slow'}") from None
     raise TooLarge(f"the body is too large: the limit is {MAX_BODY_BYTES} bytes")
+
+
+async def _deliver(request: web.Request, response: web.Response) -> None:
+    """Within the caller's turn, or replies that nobody reads would pile up in memory."""
+    try:
+        async with asyncio.timeout(TRANSFER_SECONDS):
+            await response.prepare(request)
+            await response.write_eof()
+    except (TimeoutError, ConnectionError):
+        if request.transport:
+            request.transport.abort()
 
 
 def _failure(request: web.Request, call: Call | None, error: Exception) -> web.StreamResponse:
@@ -197,4 +268,4 @@ def _failure(request: web.Request, call: Call | None, error: Exception) -> web.S
         if request.transport:
             request.transport.close()
         return call.stream
-    return problems.of(error)
+    return problems.of(error, request)

@@ -4,11 +4,13 @@ A command is decided and applied in memory at once, so the next one sees it. The
 runs ahead of the database, and every reply, read or write, awaits `settled` before it leaves.
 If an append fails, the whole writer is thrown away with its state and those replies become 503.
 Undoing single commands would be more code, and wrong when the append's outcome is unknown.
+
+A reply waits for a round trip to the database that began after it was made, even if there is
+nothing to append. So a leader that was deposed while it slept cannot serve its old view.
 """
 
 import asyncio
 from collections.abc import Callable
-from contextlib import suppress
 from datetime import UTC, datetime
 from time import perf_counter
 
@@ -45,9 +47,12 @@ class Writer:
         self._appender = appender
         self._clock = clock
         self._pending: list[Entry] = []
-        self._waiters: list[tuple[int, asyncio.Future[None]]] = []
-        self._has_work = asyncio.Event()
+        self._waiters: list[asyncio.Future[None]] = []
+        self._in_flight: list[asyncio.Future[None]] = []
+        self._loop = asyncio.get_running_loop()
+        self._asleep: asyncio.Future[None] | None = None
         self._failure: str | None = None
+        self._rest_at = 0.0
         self._grace = grace
         self._resuming: asyncio.Handle | None = None
 
@@ -69,9 +74,7 @@ class Writer:
         moves = 0
         while self.state.plan.has_news and not self._failure and len(self._pending) < MAX_PENDING:
             if moves == MOVES_AT_ONCE:
-                self._resuming = self._resuming or asyncio.get_running_loop().call_soon(
-                    self._resume
-                )
+                self._resuming = self._resuming or self._loop.call_soon(self._resume)
                 return
             self._carry_out(ServeQueue(SYSTEM, self._grace))
             moves += 1
@@ -106,23 +109,25 @@ class Writer:
             self.fail("a decision was half applied")  # our own bug: store none of it
             raise
         if sealed:
-            self._has_work.set()
+            self._wake()
         return claim
 
-    async def settled(self) -> None:
-        """Wait until all that the state shows at this moment is committed."""
+    def settled(self) -> "asyncio.Future[None]":
+        """Done once all that the state shows now is committed, and we are known to lead still."""
         if self._failure:
             raise Unavailable(self._failure)
-        if self.committed.position < self.head.position:
-            future = asyncio.get_running_loop().create_future()
-            self._waiters.append((self.head.position, future))
-            await future
+        future = self._loop.create_future()
+        self._waiters.append(future)
+        self._wake()
+        return future
 
     async def run(self) -> None:
         """Append whatever has gathered, until that fails or we are cancelled."""
         try:
             while not self._failure:
-                await (self._commit() if self._pending else self._idle())
+                if not (self._pending or self._waiters):
+                    await self._sleep()
+                await self._round()
             raise Unavailable(self._failure)
         except Unavailable as error:
             self.fail(str(error))
@@ -132,30 +137,40 @@ class Writer:
 
     def fail(self, reason: str) -> None:
         self._failure = self._failure or reason
-        for _, future in self._waiters:
+        for future in (*self._in_flight, *self._waiters):
             if not future.done():
                 future.set_exception(Unavailable(self._failure))
-        self._waiters.clear()
-        self._has_work.set()
+        self._in_flight, self._waiters, self._pending = [], [], []
+        self._wake()
         self.changes.close()
 
-    async def _commit(self) -> None:
+    async def _round(self) -> None:
         batch, self._pending = self._pending, []
+        self._in_flight, self._waiters = self._waiters, []
         began = perf_counter()
-        await self._appender.append(self.committed, batch)
-        self.meters.committed(len(batch), perf_counter() - began)
-        self.committed = batch[-1].head
-        waiters, self._waiters = self._waiters, []
-        for position, future in waiters:
-            if position > self.committed.position:
-                self._waiters.append((position, future))
-            elif not future.done():
-                future.set_result(None)
-
-    async def _idle(self) -> None:
-        self._has_work.clear()
-        with suppress(TimeoutError):
-            await asyncio.wait_for(self._has_work.wait(), IDLE_CHECK_SECONDS)
-        if not self._pending:
-            # Or a quiet leader would go on serving reads after losing its database.
+        if batch:
+            await self._appender.append(self.committed, batch)
+            self.committed, self._rest_at = batch[-1].head, began + IDLE_CHECK_SECONDS
+            self.meters.committed(len(batch), perf_counter() - began)
+        else:
             await self._appender.confirm(self.committed)
+        for future in self._in_flight:
+            if not future.done():
+                future.set_result(None)
+        if began > self._rest_at:
+            self._rest_at = began + IDLE_CHECK_SECONDS
+            await self._appender.rest()
+
+    async def _sleep(self) -> None:
+        """Not for long: the rounds of a quiet leader show the others that it lives."""
+        self._asleep = self._loop.create_future()
+        alarm = self._loop.call_later(IDLE_CHECK_SECONDS, self._wake)
+        try:
+            await self._asleep
+        finally:
+            alarm.cancel()
+
+    def _wake(self) -> None:
+        asleep, self._asleep = self._asleep, None
+        if asleep and not asleep.done():
+            asleep.set_result(None)

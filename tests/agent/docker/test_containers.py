@@ -147,12 +147,12 @@ def test_a_release_ends_a_paused_container_which_can_never_start_again(machine):
         ([IMAGE, "no-such-program"], ALICE, 127),  # created, and never started
         (["127.0.0.1:1/absent"], ALICE, 125),  # the pull fails, on the engine's own loopback
         (["--cgroup-parent", "elsewhere", IMAGE], ALICE, 2),
-        ([IMAGE, "sh"], BOB, 126),  # who has no access to Docker
+        ([IMAGE, "sh"], BOB, 125),  # who has no access to Docker
     ],
 )
 def test_a_container_that_cannot_start_holds_nothing(machine, words, user, status):
     wrapper = machine.spawn("docker", "run", "--", *words, user=user)
-    assert wrapper.wait(60) in ({125, 126} if user == BOB else {status})  # by Docker's version
+    assert wrapper.wait(60) == status
     assert machine.states() == ["free"] * 4
 
 
@@ -188,3 +188,28 @@ def test_a_container_can_join_a_claim_which_outlives_it(machine):
     machine.cli("release", claim, "--wait", user=ALICE)
     assert (wrapper.wait(30), wrapper.stdout.read()) == (9, "terminated\n")
     assert job.wrapper.wait(30) == 143
+
+
+def test_a_container_that_only_has_the_label_is_left_alone(machine):
+    container, claim = detach(machine, *SLEEPER)
+    machine.engine.docker("commit", container, "copy")
+    stranger = machine.engine.docker("run", "--detach", "copy").stdout.strip()
+    machine.cli("release", claim, "--wait", user=ALICE)
+    assert machine.engine.inspect(stranger)["State"]["Running"]
+    assert machine.claim(claim)["container"]["id"] == container
+
+
+def test_a_gpu_is_not_freed_under_a_start_that_the_engine_is_slow_with(machine):
+    held = machine.engine.socket.with_name("runc.held")
+    held.touch()
+    try:
+        wrapper = machine.spawn("docker", "run", "--", "--detach", "--privileged", *SLEEPER)
+        until(held.with_suffix(".reached").exists)
+        (claim,) = machine.holding()
+        machine.as_admin("release", claim["id"])
+        until(lambda: machine.claim(claim["id"])["stuck"], "the agent to say why it waits", 60)
+    finally:
+        held.unlink()
+    machine.released(claim["id"])
+    wrapper.wait(30)
+    assert machine.engine.docker("ps", "--quiet").stdout == ""

@@ -7,7 +7,7 @@ from time import monotonic
 
 from msgspec.structs import replace
 
-from gpuledger.agent.docker.engine import Engine, EngineDown
+from gpuledger.agent.docker.engine import Engine, EngineDown, NoAnswer
 from gpuledger.agent.docker.pen import Pen
 from gpuledger.agent.journal import Record
 from gpuledger.agent.processes import Process
@@ -28,6 +28,7 @@ class Containers:
         self._engine = engine
         self._save = save
         self._label = f"{CLAIM_LABEL}={record.claim.id}"
+        self._strangers: set[str] = set()
         self._alive: dict[str, Process | None] = {}  # there is no process between restarts
 
     def main_processes(self) -> list[Process]:
@@ -40,6 +41,8 @@ class Containers:
         except EngineDown:
             unconfined = not self.pen.cgroup.directories
             return self._record.restarts or unconfined or not self.pen.cgroup.is_empty()
+        except NoAnswer:
+            return True
         return bool(self._alive)
 
     async def keep_recording(self, report: Callable[[], Awaitable[None]]) -> None:
@@ -71,22 +74,39 @@ class Containers:
             self.pen.open()
 
     async def stop(self, grace: float) -> bool:
-        """False if the engine is down, and their processes are ours to signal."""
+        """False if the engine does not answer, and their processes are ours to signal."""
         self.pen.shut()
         try:
             await self._look()
-        except EngineDown:
+        except NoAnswer:
             return False
-        with suppress(EngineDown):
+        with suppress(NoAnswer):
             await asyncio.gather(*(self._engine.stop(each, grace) for each in self._alive))
             await self._look()
         return True
 
+    async def are_over(self) -> bool:
+        """Whether the pen can go. A start under way would make it again, with no rules."""
+        self.pen.shut()
+        try:
+            await self._look()
+            await asyncio.gather(*(self._engine.stop(each, 0) for each in self._alive))
+        except NoAnswer as error:
+            return isinstance(error, EngineDown)
+        return not self._alive
+
     async def _look(self) -> None:
-        found = await self._engine.containers(self._label)
+        labelled = await self._engine.containers(self._label)
+        # A label proves nothing: `docker commit` copies it into an image.
+        found = [
+            each for each in labelled if self.pen.parent in (None, each.host_config.cgroup_parent)
+        ]
+        self._strangers |= {each.id for each in labelled if each not in found}
         self._alive = {each.id: Process.find(each.state.pid) for each in found if each.is_alive}
         images = {each.id: each.config.image for each in found}
         for happening in await self._engine.happenings(self._label):
+            if happening.actor.id in self._strangers:
+                continue
             about = happening.actor.attributes
             images.setdefault(happening.actor.id, about.get("image", ""))
             if happening.action == "die" and about.get("exitCode", "").isdecimal():

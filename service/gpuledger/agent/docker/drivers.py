@@ -25,6 +25,8 @@ class Pens:
         """Ours, in the version of cgroups that the engine puts containers in."""
         if self._root.enforcement == "none":
             return self._root
+        if "name=rootless" in (engine.security_options or ()):
+            raise CannotEnforce("a rootless Docker keeps its containers outside our cgroups")
         if (engine.cgroup_driver, engine.cgroup_version) not in _SUPPORTED:
             raise CannotEnforce(
                 f"Docker's cgroup driver {engine.cgroup_driver!r} on cgroup "

@@ -1,5 +1,6 @@
 """The few calls that the agent makes to Docker's engine."""
 
+import errno
 import time
 from typing import TypeVar
 
@@ -7,18 +8,23 @@ import aiohttp
 import msgspec
 from msgspec import Struct, field
 
-CALL_SECONDS = 10
+CALL_SECONDS = 3
 
 T = TypeVar("T")
 
 
-class EngineDown(Exception):
-    """It gave no usable answer, so nothing is known."""
+class NoAnswer(Exception):
+    """It may be in the middle of starting a container."""
+
+
+class EngineDown(NoAnswer):
+    """Nothing listens, so nothing is being started."""
 
 
 class Info(Struct, rename="pascal"):
     cgroup_driver: str
     cgroup_version: str = "1"
+    security_options: list[str] | None = None
 
 
 class _State(Struct, rename="pascal"):
@@ -33,6 +39,7 @@ class _Policy(Struct, rename="pascal"):
 
 class _HostConfig(Struct, rename="pascal"):
     restart_policy: _Policy
+    cgroup_parent: str = ""
 
 
 class _Config(Struct, rename="pascal"):
@@ -110,8 +117,10 @@ class Engine:
                 reply.raise_for_status()
                 return await reply.read()
         except (aiohttp.ClientError, OSError) as error:
-            reason = str(error) or "no answer in time"
-            raise EngineDown(f"cannot reach Docker at {self.socket}: {reason}") from None
+            if getattr(error, "errno", None) in (errno.ENOENT, errno.ECONNREFUSED):
+                advice = "start it, or see the agent's --docker-socket"
+                raise EngineDown(f"cannot reach Docker at {self.socket}: {advice}") from None
+            raise NoAnswer(f"Docker at {self.socket}: {str(error) or 'no answer'}") from None
 
 
 def _only(**filters: str) -> str:
@@ -122,4 +131,4 @@ def _decode(body: bytes, type_: type[T]) -> T:
     try:
         return msgspec.json.decode(body, type=type_)
     except msgspec.DecodeError as error:
-        raise EngineDown(f"Docker's answer is not understood: {error}") from None
+        raise NoAnswer(f"Docker's answer is not understood: {error}") from None

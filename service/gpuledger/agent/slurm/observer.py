@@ -34,7 +34,9 @@ class Observer:
         self._hardware = hardware
         self._node = node
         self._seen = journal.recall("jobs", dict[str, Seen]) or {}
-        self._files: list[list[str]] = []
+        # By Slurm's index. One whose card has failed, or whose device is gone, keeps its last.
+        self._uuids = journal.recall("slurm-gpus", dict[str, str]) or {}
+        self._has_asked = False
         self._changed, self._caught_up = asyncio.Event(), asyncio.Event()
         self._reading = asyncio.Lock()
 
@@ -75,8 +77,8 @@ class Observer:
 
     async def _read_notes(self) -> None:
         notes, before = spool.notes(self._directory), dict(self._seen)
-        if not self._files or any(note.context == "prolog_slurmd" for _, note in notes):
-            self._files = await gres.device_files()  # its gres.conf may have changed
+        if not self._has_asked or any(note.context == "prolog_slurmd" for _, note in notes):
+            await self._ask_slurm()  # its gres.conf may have changed
         for _, note in notes:
             self._end_those_not_of(note.boot, note)
             self._take(note)
@@ -105,12 +107,15 @@ class Observer:
             job = Job(claim, note.task, note.user, gpus, note.at, note.account)
             self._seen[claim] = Seen(job, note.boot)
 
+    async def _ask_slurm(self) -> None:
+        for index, files in enumerate(await gres.device_files()):
+            if uuid := gres.uuid_of(files, self._hardware.inventory.gpus):
+                self._uuids[str(index)] = uuid
+        self._journal.remember("slurm-gpus", self._uuids)
+        self._has_asked = True
+
     def _gpus(self, note: Note) -> tuple[str, ...]:
-        files = {str(index): each for index, each in enumerate(self._files)}
-        found = {
-            index: gres.uuid_of(files.get(index, ()), self._hardware.inventory.gpus)
-            for index in filter(None, note.gpus.split(","))
-        }
+        found = {index: self._uuids.get(index) for index in filter(None, note.gpus.split(","))}
         if unknown := [index for index, uuid in found.items() if not uuid]:
             details = {"job": note.job, "indexes": unknown}
             logger.error("a job has GPUs that this agent does not manage", extra=details)

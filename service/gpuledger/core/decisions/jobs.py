@@ -30,13 +30,16 @@ def begin(state: State, command: cmd.BeginJob, now: datetime) -> list[Fact]:
     node, job = _node(state, command), command.job
     if state.live(job.id):
         return []
-    for uuid in job.gpus:
-        if node.name not in state.homes.get(uuid, ()) and state.live_twins(uuid, node.name):
-            raise Conflict(f"job {job.task} names {uuid}, which is in another node")
+    # No agent speaks for another node's cards. To refuse would hold up every later job.
+    uuids = [
+        uuid
+        for uuid in job.gpus
+        if node.name in state.homes.get(uuid, ()) or not state.live_twins(uuid, node.name)
+    ]
     began, cards = claims.clamp(job.began_at, EPOCH, now), {gpu.uuid: gpu for gpu in node.gpus}
     conflicts = tuple(
         uuid
-        for uuid in job.gpus
+        for uuid in uuids
         if uuid in state.holders or began < state.vacancies.earliest([uuid], WHOLE)
     )
     reserved = ev.ClaimReserved(
@@ -44,7 +47,7 @@ def begin(state: State, command: cmd.BeginJob, now: datetime) -> list[Fact]:
         task=job.task,
         owner=job.owner,
         node=node.name,
-        gpus=tuple(cards.get(uuid, Gpu(uuid, -1)) for uuid in job.gpus),
+        gpus=tuple(cards.get(uuid, Gpu(uuid, -1)) for uuid in uuids),
         expires_at=None,
         worker=node.name,
         project=job.project,

@@ -16,7 +16,7 @@ from gpuledger.server.dashboard import rendering
 from gpuledger.server.dashboard.pages import PAGES
 from gpuledger.server.dashboard.sessions import SESSION_LIFE, OneTimeLinks, Sessions
 from gpuledger.server.dashboard.visit import Download, Page, Visit
-from gpuledger.server.leader import Leader
+from gpuledger.server.leader import Elsewhere, Leader
 from gpuledger.server.pacing import compressed
 from gpuledger.server.routing import Route, checked
 from gpuledger.server.writer import Writer
@@ -53,9 +53,10 @@ class Site:
         return await _error_page(request, NotFound("there is no page at this address"))
 
     async def _show(self, route: Route, request: web.Request) -> web.Response:
-        term = self._leader.term()
+        term, visit = self._leader.term(), None
         try:
             visit = Visit(request, term, lambda _, writer: self._caller(request, writer))
+            await visit.take_turn()
             query = {name: value for name, value in request.query.items() if value and name != "tz"}
             given = {**request.match_info, "query": query}
             arguments = {
@@ -68,6 +69,8 @@ class Site:
             kind = {"Content-Type": shown.content_type}
             return compressed(shown.body, rendering.HEADERS | kind | saved)
         finally:
+            if visit:
+                visit.close()
             await term.writer.settled()  # last, since a page is gathered over several turns
 
     def _caller(self, request: web.Request, writer: Writer) -> Caller:
@@ -137,8 +140,8 @@ def _explained(handler: Handler) -> Handler:
         except Exception as error:
             if not isinstance(error, (*problems.EXPECTED, ConnectionError)):
                 logger.error("page failed", extra={"path": request.path}, exc_info=error)
-            if "text/html" not in request.headers.get("Accept", ""):
-                return problems.of(error)
+            if isinstance(error, Elsewhere) or "text/html" not in request.headers.get("Accept", ""):
+                return problems.of(error, request)
             if isinstance(error, Unauthenticated):
                 return _redirect(str(URL("/sign-in").with_query(next=str(request.rel_url))))
             return await _error_page(request, error)

@@ -22,10 +22,10 @@ class Visit(Call):
     __slots__ = ("now", "pace", "zone")
 
     def __init__(self, request: web.Request, term: Term, authenticate: Authenticator) -> None:
+        self.zone = _zone(request)
         super().__init__(request, term, authenticate)
         self.now: datetime = term.writer.now()
         self.pace = request.app[PACE]
-        self.zone = _zone(request)
 
 
 class Page(NamedTuple):

@@ -69,7 +69,7 @@ async def assign(call: Call, id: Name, body: rq.AssignRequest) -> ClaimView:
     return await _change(call, id, cmd.Assign(call.caller, id, body))
 
 
-@routes("GET", "/v1/claims/{id}")
+@routes("GET", "/v1/claims/{id}", is_cheap=True)
 async def get_claim(call: Call, id: Name, query: ClaimQuery) -> ClaimView:
     """A claim, live or finished.
 
