@@ -1,5 +1,6 @@
 """The calls that the agent makes to the service."""
 
+from contextlib import suppress
 from urllib.parse import quote
 
 from gpuledger.client.asynchronous import AsyncClient
@@ -8,7 +9,13 @@ from gpuledger.client.errors import Refused
 from gpuledger.core import requests as rq
 from gpuledger.core.errors import Conflict, NotFound
 from gpuledger.core.protocol import NODE_HEADER, USER_HEADER
-from gpuledger.core.views import Assignments, ClaimView, Pulse
+from gpuledger.core.views import Assignments, ClaimView, Pulse, TaskView
+
+_NOTES: dict[type[rq.Body], str] = {
+    rq.CommandReport: "commands",
+    rq.ContainerReport: "containers",
+    rq.IncidentReport: "incidents",
+}
 
 
 class Service:
@@ -51,15 +58,25 @@ class Service:
             case [claim]:
                 return claim
             case []:
+                with suppress(
+                    Refused
+                ):  # it waits, has ended or is elsewhere, as the caller will say
+                    task = await self.client.call("GET", route("/v1/tasks/{}", name), TaskView)
+                    return task.claims[-1]
                 raise NotFound(f"there is no claim {name}, nor such a task on node {self.node}")
         raise Conflict(f"task {name} has several claims on node {self.node}; give one's id")
 
     async def assign(self, claim: str, request: rq.AssignRequest) -> ClaimView:
         return await self._tell(claim, "assign", request)
 
-    async def note(self, claim: str, report: rq.CommandReport | rq.IncidentReport) -> ClaimView:
-        is_command = isinstance(report, rq.CommandReport)
-        return await self._tell(claim, "commands" if is_command else "incidents", report)
+    async def note(
+        self, claim: str, report: rq.CommandReport | rq.ContainerReport | rq.IncidentReport
+    ) -> ClaimView:
+        return await self._tell(claim, _NOTES[type(report)], report)
+
+    async def tell_jobs(self, jobs: rq.Jobs) -> Pulse:
+        path = route("/v1/nodes/{}/jobs", self.node)
+        return await self.client.call("PUT", path, Pulse, jobs, timeout=30)
 
     async def release(self, claim: str, request: rq.ReleaseRequest) -> ClaimView:
         return await self._tell(claim, "release", request)

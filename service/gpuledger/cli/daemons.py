@@ -9,8 +9,10 @@ from typing import Any
 import click
 import msgspec
 
-from gpuledger.cli import options, places
+from gpuledger.cli import options
 from gpuledger.cli.options import DURATION, parsed_by, setting
+from gpuledger.client import places
+from gpuledger.client.endpoint import checked_url
 from gpuledger.core import grammar
 from gpuledger.core.errors import Invalid
 from gpuledger.core.fields import NodeName
@@ -60,6 +62,13 @@ _service = options.together(
         type=parsed_by(address),
         default=places.DEFAULT_LISTEN,
         show_default=True,
+    ),
+    setting(
+        "--advertise",
+        metavar="URL",
+        type=parsed_by(checked_url),
+        help="Where other services on this database send callers while this one leads.  "
+        "[default: from --listen, with the host's name if that is every address]",
     ),
     options.database,
     setting(
@@ -158,6 +167,27 @@ _node = options.together(
         help="How long a hardware Xid withholds its GPU.",
     ),
     setting(
+        "--docker-socket",
+        metavar="PATH",
+        type=click.Path(dir_okay=False, path_type=Path, resolve_path=True),
+        default="/var/run/docker.sock",
+        show_default=True,
+        help="The engine that `gpuledger docker run` uses.",
+    ),
+    setting(
+        "--scheduler",
+        type=click.Choice(["slurm"]),
+        help="It hands out this node's GPUs. Record its jobs, and enforce nothing.",
+    ),
+    setting(
+        "--spool",
+        metavar="DIR",
+        type=click.Path(file_okay=False, path_type=Path),
+        default="/var/spool/gpuledger",
+        show_default=True,
+        help="Where Slurm's prolog and epilog leave their notes.",
+    ),
+    setting(
         "--socket",
         metavar="PATH",
         type=click.Path(dir_okay=False, path_type=Path),
@@ -192,6 +222,9 @@ def serve(**settings: Any) -> None:
     """Start the service that keeps the ledger.
 
     The first admin token is GPULEDGER_ADMIN_TOKEN, or else one that is made in the data directory.
+
+    \b
+    gpuledger serve --listen 0.0.0.0:7420 --database postgresql://db/gpuledger
     """
     from gpuledger.cli import launch
 
@@ -199,13 +232,22 @@ def serve(**settings: Any) -> None:
 
 
 @click.command()
-@setting("--url", metavar="URL", help=f"The service.  [default: {places.DEFAULT_URL}]")
+@setting(
+    "--url",
+    metavar="URL",
+    help=f"The service, or several with commas.  [default: {places.DEFAULT_URL}]",
+)
 @setting("--token-file", type=_FILE, help="Holds this node's token, instead of GPULEDGER_TOKEN.")
 @setting("--ca-file", type=_FILE, help="Trust this CA for the service's certificate.")
 @_node
 @_shared
 def agent(**settings: Any) -> None:
-    """Start a node's agent, which confines its tasks. It needs root."""
+    """Start a node's agent, which confines its tasks. It needs root.
+
+    \b
+    gpuledger agent --url https://ledger:7420 --token-file gpu-07.token
+    gpuledger agent --scheduler slurm
+    """
     from gpuledger.cli import launch
 
     launch.run(launch.agent, settings)

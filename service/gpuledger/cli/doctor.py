@@ -18,8 +18,9 @@ from gpuledger.agent.discovery.nvml import Nvml
 from gpuledger.agent.discovery.survey import Survey
 from gpuledger.agent.errors import DiscoveryFailed
 from gpuledger.agent.protocol import NODE, Introduction
-from gpuledger.cli import connect, options, places
+from gpuledger.cli import options
 from gpuledger.cli.output import count, print_json, say
+from gpuledger.client import connect, places
 from gpuledger.client.blocking import Client
 from gpuledger.client.endpoint import Endpoint, route
 from gpuledger.client.errors import CallFailed
@@ -44,6 +45,9 @@ def doctor(as_json: bool) -> None:
     """Check this node, prove that isolation works, and name each fix.
 
     The proof is a task with no GPUs, which shows in the log. It exits with 1 if a check fails.
+
+    \b
+    gpuledger doctor
     """
     findings = []
     for finding in _findings():
@@ -69,6 +73,10 @@ def _findings() -> Iterator[Finding]:
             "agent", "FAIL", str(error), "start `gpuledger agent` or `gpuledger up` as root"
         )
     yield from _driver(agent)
+    if agent and agent.scheduler:
+        yield Finding("cgroups", "ok", f"not ours: {agent.scheduler} runs this node")
+        yield from _service(through_agent, agent)
+        return
     yield _cgroups(agent)
     yield from _service(through_agent if agent else None, agent)
     yield _isolation(agent, path)

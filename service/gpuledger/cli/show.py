@@ -4,7 +4,7 @@ from zoneinfo import ZoneInfo
 
 import click
 
-from gpuledger.cli import claims, connect, options
+from gpuledger.cli import claims, options
 from gpuledger.cli.output import (
     model_of,
     moment,
@@ -14,6 +14,7 @@ from gpuledger.cli.output import (
     readings,
     say,
 )
+from gpuledger.client import connect
 from gpuledger.client.endpoint import route
 from gpuledger.core.answers import Steps
 from gpuledger.core.grammar import to_text
@@ -26,7 +27,11 @@ from gpuledger.core.views import ClaimView
 @options.zone
 @options.as_json
 def show(name: str, zone: ZoneInfo, as_json: bool) -> None:
-    """All about one claim, or all of a task's, live or finished."""
+    """All about one claim, or all of a task's, live or finished.
+
+    \b
+    gpuledger show train
+    """
     client = connect.client()
     found = claims.find(client, name)
     if as_json:
@@ -70,6 +75,8 @@ def print_claim(claim: ClaimView, zone: ZoneInfo) -> None:
             "enforcement": claim.enforcement or "none: it is not assigned",
             "ends": ends and moment(ends, zone),
             "program": claim.program,
+            "container": claim.container and f"{claim.container.id[:12]}, {claim.container.image}",
+            "granted by": claim.scheduler,
             "exit status": claim.exit_status,
             "stuck": claim.stuck,
             "last warning": claim.warning,

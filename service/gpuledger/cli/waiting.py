@@ -8,7 +8,7 @@ from math import inf
 
 from gpuledger.client.blocking import Client
 from gpuledger.client.endpoint import route
-from gpuledger.client.errors import CallFailed, Refused
+from gpuledger.client.errors import CallFailed
 from gpuledger.core.errors import Conflict, NoRoom
 from gpuledger.core.requests import ReleaseRequest
 from gpuledger.core.sharing_views import Why
@@ -17,6 +17,7 @@ from gpuledger.core.views import ClaimView
 
 CANCEL_SECONDS = 3
 RETRY_SECONDS = 1
+NEAR_THE_FRONT = 3  # where the reason changes though the place does not
 LONGEST_POLL_SECONDS = 30
 
 Tell = Callable[[str], None]
@@ -48,17 +49,17 @@ def _wait(client: Client, claim: ClaimView, timeout: float | None, tell: Tell) -
             raise NoRoom(f"gave up after {show_duration(timeout)}{reason and ': '}{reason}")
         asker = Client(client.endpoint, min(left, LONGEST_POLL_SECONDS) + CANCEL_SECONDS)
         try:
-            if claim.place != place:
+            if claim.place != place or (place or 0) <= NEAR_THE_FRONT:
                 why = asker.get(route("/v1/claims/{}/why", claim.id), Why)
+                if why.place and (claim.place, why.reason) != (place, reason):
+                    tell(f"claim {claim.id} is number {why.place:,} in the queue: {why.reason}")
                 place, reason = claim.place, why.reason
-                if why.place:
-                    tell(f"claim {claim.id} is number {why.place:,} in the queue: {reason}")
             # A grant answers at once. Those far back ask after their place less often.
             wait = min(2 + (place or 0) / 5, LONGEST_POLL_SECONDS, left)
             path = route("/v1/claims/{}", claim.id, after=claim.position, wait=f"{wait:.3f}")
             claim, is_cut_off = asker.get(path, ClaimView), False
         except CallFailed as error:
-            if isinstance(error, Refused) and error.status < 500:
+            if not error.is_passing:
                 raise
             if not is_cut_off:
                 tell(f"{error}; claim {claim.id} goes on waiting")

@@ -26,8 +26,8 @@ def apply(state: State, event: Event) -> Claim | None:
         case ev.NodeRegistered():
             state.put_node(_registered(state.nodes.get(fact.node), fact))
         case ev.NodeConnected():
-            node = state.nodes[fact.node]
-            state.put_node(replace(node, has_agent=True, enforcement=fact.enforcement))
+            node = replace(state.nodes[fact.node], has_agent=True, scheduler=fact.scheduler)
+            state.put_node(replace(node, enforcement=fact.enforcement))
         case ev.NodeSilent():
             state.put_node(replace(state.nodes[fact.node], silent_since=event.occurred_at))
         case ev.NodeReturned():
@@ -64,10 +64,12 @@ def apply(state: State, event: Event) -> Claim | None:
         case ev.LogBroken():
             state.breaks.append(Break(fact.witness, fact.position, fact.hash, event.time))
             del state.breaks[:-BREAKS_KEPT]
+        case ev.LeaderStarted():
+            state.leader_url = fact.url
         case (
-            ev.LeaderStarted()
-            | ev.ClockMarked()
+            ev.ClockMarked()
             | ev.GpuDuplicated()
+            | ev.GpuConflict()
             | ev.GpuFaulted()
             | ev.GpuRecovered()
         ):
@@ -133,6 +135,8 @@ def advance(claim: Claim | None, event: Event) -> Claim:
                 release_reason=fact.reason,
                 note=fact.note,
             )
+        case ev.ClaimBorrowing():
+            return replace(claim, position=at, borrowed=True)
         case ev.ClaimIdle():
             return replace(claim, position=at, found_idle_at=event.time, warning=fact.warning)
         case ev.ClaimIncident(kind="overrun"):
@@ -144,6 +148,8 @@ def advance(claim: Claim | None, event: Event) -> Claim:
             )
         case ev.ClaimIncident() | ev.ClaimPromoted():
             return replace(claim, position=at)
+        case ev.ClaimContainerSeen():
+            return replace(claim, position=at, container=fact.container)
         case ev.ClaimRenumbered():
             return replace(claim, position=at, gpus=fact.gpus)
         case ev.ClaimCommandEnded():
@@ -202,21 +208,26 @@ def _reserved(event: Event, fact: ev.ClaimReserved, queued_at: datetime | None) 
         gang=fact.gang,
         gpu_memory_mib=fact.gpu_memory_mib,
         went_before=fact.went_before,
+        scheduler=fact.scheduler,
     )
 
 
 def _apply_to_claim(state: State, event: Event, fact: ev.ClaimFact) -> Claim:
     claim, queue = advance(state.live(fact.claim), event), state.queue
     match fact:
+        case ev.ClaimReserved() if fact.scheduler:  # it has no part in our sharing
+            state.add_claim(claim)
         case ev.ClaimReserved():
             came_at = state.remove_waiter(claim.id).position if claim.queued_at else event.position
             state.add_claim(claim)
             queue.note_grant(claim, came_at)
+            state.plan.quota_waits.note_grant(claim)
             queue.fair_share.change(claim.owner, claim.gpu_milli, event.time)
             state.mix.note(shape_of(len(fact.gpus), fact.share_milli, fact.resources, fact.models))
         case ev.ClaimReleased():
             state.remove_claim(claim)
-            queue.fair_share.change(claim.owner, -claim.gpu_milli, event.time)
+            if not claim.scheduler:
+                queue.fair_share.change(claim.owner, -claim.gpu_milli, event.time)
             state.vacancies.note(claim.uuids, claim.share_milli, event.occurred_at)
         case ev.ClaimQueued():
             state.add_waiter(Waiter(claim, fact.demand, event.position, queue.granted))

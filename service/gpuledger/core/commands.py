@@ -44,6 +44,11 @@ class EndCommand(Command, frozen=True):
     request: rq.CommandReport
 
 
+class NoteContainer(Command, frozen=True):
+    claim: str
+    request: rq.ContainerReport
+
+
 class NoteIncident(Command, frozen=True):
     claim: str
     request: rq.IncidentReport
@@ -110,6 +115,21 @@ class TakeReport(Command, frozen=True):
     finished: dict[str, Claim] = {}  # the reported claims that history knows as released
 
 
+class BeginJob(Command, frozen=True):
+    node: str
+    job: rq.Job
+
+
+class EndJob(Command, frozen=True):
+    node: str
+    job: rq.Job
+
+
+class CloseLostJobs(Command, frozen=True):
+    node: str
+    known: frozenset[str]
+
+
 class NoteBreak(Command, frozen=True):
     node: str
     seen: rq.Checkpoint  # which the log does not hold
@@ -131,3 +151,4 @@ class MarkClock(Command, frozen=True):
 class StartLeading(Command, frozen=True):
     version: str
     lost: rq.Checkpoint | None = None  # what this process had committed, if the log lacks it
+    url: str | None = None

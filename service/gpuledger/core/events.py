@@ -17,9 +17,10 @@ from gpuledger.core.fields import (
     Limited,
     ReleaseReason,
     Role,
+    Scheduler,
 )
 from gpuledger.core.readings import Summary
-from gpuledger.core.records import Gpu
+from gpuledger.core.records import Container, Gpu
 from gpuledger.core.resources import Resource
 from gpuledger.core.scheduling.quotas import Quota, Scope
 
@@ -50,6 +51,7 @@ class Event(Struct, frozen=True):
 class LeaderStarted(Fact, frozen=True):
     type = "leader.started"
     version: str
+    url: str | None = None  # to which the others send callers
 
 
 class LogBroken(Fact, frozen=True):
@@ -88,6 +90,7 @@ class NodeRegistered(NodeFact, frozen=True):
 class NodeConnected(NodeFact, frozen=True):
     type = "node.connected"
     enforcement: Enforcement | None
+    scheduler: Scheduler | None = None
 
 
 class NodeSilent(NodeFact, frozen=True):
@@ -141,6 +144,16 @@ class GpuDuplicated(NodeFact, frozen=True):
     type = "gpu.duplicated"
     gpu: str
     also_on: tuple[str, ...]
+
+
+class GpuConflict(NodeFact, frozen=True):
+    """Another scheduler says that it gave this claim a GPU that was held at the time."""
+
+    type = "gpu.conflict"
+    gpu: str
+    claim: str
+    owner: str
+    holders: dict[str, str]  # claim -> owner, of those that still hold it
 
 
 class HoldPlaced(NodeFact, frozen=True):
@@ -209,6 +222,8 @@ class ClaimReserved(ClaimFact, frozen=True):
     gpu_memory_mib: int | None = None
     went_before: tuple[str, ...] = ()
     waited: bool = False  # a claim.queued came before it
+    scheduler: Scheduler | None = None
+    conflicts: tuple[str, ...] = ()  # GPUs that this scheduler gave it while they were held
 
 
 class ClaimAssigned(ClaimFact, frozen=True):
@@ -236,10 +251,22 @@ class ClaimCommandEnded(ClaimFact, frozen=True):
     exit_status: int
 
 
+class ClaimContainerSeen(ClaimFact, frozen=True):
+    type = "claim.container"
+    container: Container
+    enforcement: Enforcement
+
+
 class ClaimIncident(ClaimFact, frozen=True):
     type = "claim.incident"
     kind: IncidentKind
     detail: str
+
+
+class ClaimBorrowing(ClaimFact, frozen=True):
+    """An ordinary claim has taken its place in a quota."""
+
+    type = "claim.borrowing"
 
 
 class ClaimIdle(ClaimFact, frozen=True):
@@ -311,6 +338,7 @@ FACTS: tuple[type[Fact], ...] = (
     GpuRecovered,
     GpuUsedOutside,
     GpuDuplicated,
+    GpuConflict,
     HoldPlaced,
     HoldLifted,
     ClaimQueued,
@@ -321,7 +349,9 @@ FACTS: tuple[type[Fact], ...] = (
     ClaimExtended,
     ClaimRenumbered,
     ClaimCommandEnded,
+    ClaimContainerSeen,
     ClaimIncident,
+    ClaimBorrowing,
     ClaimIdle,
     ClaimReleasing,
     ClaimReleased,

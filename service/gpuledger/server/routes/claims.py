@@ -69,7 +69,7 @@ async def assign(call: Call, id: Name, body: rq.AssignRequest) -> ClaimView:
     return await _change(call, id, cmd.Assign(call.caller, id, body))
 
 
-@routes("GET", "/v1/claims/{id}")
+@routes("GET", "/v1/claims/{id}", is_cheap=True)
 async def get_claim(call: Call, id: Name, query: ClaimQuery) -> ClaimView:
     """A claim, live or finished.
 
@@ -111,6 +111,12 @@ async def lift_hold(call: Call, id: Name, body: rq.LiftRequest) -> ClaimView:
 async def end_command(call: Call, id: Name, body: rq.CommandReport) -> ClaimView:
     """Record that a command run inside a claim has ended. For the node's agent."""
     return await _change(call, id, cmd.EndCommand(call.caller, id, body))
+
+
+@routes("POST", "/v1/claims/{id}/containers")
+async def note_container(call: Call, id: Name, body: rq.ContainerReport) -> ClaimView:
+    """Record a container that was made in a claim. For the node's agent."""
+    return await _change(call, id, cmd.NoteContainer(call.caller, id, body))
 
 
 @routes("POST", "/v1/claims/{id}/incidents")
