@@ -24,9 +24,4 @@ function response(status, _, body)
   end
 end
 
-function done(summary, latency)
-  local errors = summary.errors
-  print(string.format("RESULT %d %d %d %d %d", summary.requests, summary.duration,
-    errors.status + errors.connect + errors.read + errors.write + errors.timeout,
-    latency:percentile(50), latency:percentile(99)))
-end
+done = require("result")

@@ -7,7 +7,7 @@ import tempfile
 from statistics import mean, median
 from time import perf_counter
 
-from benchmarks import fill, throughput
+from benchmarks import fill, load
 from benchmarks.bench_ledger import BenchLedger
 from gpuledger.core import commands as cmd
 from gpuledger.core.records import FIRST_ADMIN
@@ -63,8 +63,8 @@ def main():
     rounds = parser.parse_args().rounds
     gc.set_threshold(50_000)  # as the service does
 
-    with tempfile.TemporaryDirectory() as scratch, throughput.running_echo(scratch) as url:
-        pairs = [(1 / throughput.load(url, "", 64, 3).rate, placements(1)) for _ in range(rounds)]
+    with tempfile.TemporaryDirectory() as scratch, load.running_echo(scratch) as url:
+        pairs = [(1 / load.load(url, "", 64, 3).rate, placements(1)) for _ in range(rounds)]
     request, ours = median(echo for echo, _ in pairs), median(mean(times) for _, times in pairs)
     print(f"a bare request {request * 1e6:.0f} us, a placement {ours * 1e6:.0f} us: ", end="")
     print(verdict(ours / request, 1), flush=True)

@@ -109,5 +109,13 @@ class Service(Daemon):
 
 
 def peak_mib(pid):
+    return _mib(pid, "VmHWM")
+
+
+def resident_mib(pid):
+    return _mib(pid, "VmRSS")
+
+
+def _mib(pid, field):
     status = Path(f"/proc/{pid}/status").read_text()
-    return int(status.partition("VmHWM:")[2].split()[0]) / 1024
+    return int(status.partition(f"{field}:")[2].split()[0]) / 1024

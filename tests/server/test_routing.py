@@ -2,8 +2,6 @@
 
 import asyncio
 
-import jsonschema
-import openapi_spec_validator
 import pytest
 
 from gpuledger.server.routes import ALL
@@ -78,27 +76,6 @@ async def test_every_route_needs_a_token(quick_api, token):
         await quick_api.ok("GET", path, token=token)
 
 
-async def test_each_role_may_do_only_its_own_part(quick_api):
-    api = quick_api
-    await api.node("n1")
-    tokens = {role: await api.token(f"a-{role}", role) for role in ("user", "auditor", "admin")}
-    tokens |= {node: await api.token(node, "agent", node=node) for node in ("n1", "n2")}
-    for request, allowed in [
-        (("GET", "/v1/status"), set(tokens)),
-        (("GET", "/v1/history"), set(tokens)),
-        (("GET", "/v1/events"), {"auditor", "admin"}),
-        (("GET", "/v1/audit/export"), {"auditor", "admin"}),
-        (("POST", CLAIMS, {"gpus": 0, "node": "n1"}), {"user", "admin", "n1"}),
-        (("POST", "/v1/nodes/n1/heartbeat"), {"admin", "n1"}),
-        (("PUT", "/v1/nodes/n1", {"gpus": []}), {"admin", "n1"}),
-        (("POST", "/v1/tokens", {"name": "x", "role": "user"}), {"admin"}),
-        (("GET", "/v1/tokens"), {"admin"}),
-    ]:
-        statuses = {who: (await api.call(*request, token=t)).status for who, t in tokens.items()}
-        assert {who for who, status in statuses.items() if status < 300} == allowed, request
-        assert {status for status in statuses.values() if status >= 300} <= {403}
-
-
 async def test_acting_for_a_login_is_for_agents_and_gives_no_more_than_a_users_rights(quick_api):
     await quick_api.node()
     as_root = {"GPULedger-Node": "n1", "GPULedger-User": "root"}
@@ -108,18 +85,3 @@ async def test_acting_for_a_login_is_for_agents_and_gives_no_more_than_a_users_r
     await quick_api.ok("POST", CLAIMS, {"gpus": 1}, headers=as_root)
     event = (await quick_api.get("/v1/events"))["events"][-1]
     assert (event["actor"], event["data"]["via"]) == ("root", "admin")
-
-
-async def test_the_openapi_document_is_valid_and_describes_real_replies(quick_api):
-    document = await quick_api.get("/openapi.json")
-    openapi_spec_validator.validate(document)
-    await quick_api.node()
-    claim = await quick_api.claim(task="t")
-    for route in ALL:
-        content = document["paths"][route.path][route.method.lower()]["responses"][
-            str(route.statuses[0])
-        ]["content"]
-        if route.method == "GET" and "application/json" in content:
-            path = route.path.format(id=claim["id"], name="n1", task="t")
-            reply = await quick_api.get(path, gpu="n1:0" if path == "/v1/who" else None)
-            jsonschema.validate(reply, {**content["application/json"]["schema"], **document})

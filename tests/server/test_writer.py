@@ -3,26 +3,7 @@ from collections import Counter
 
 import pytest
 
-from gpuledger.store.database import Unavailable
-
-
-class Gate:
-    """Holds up the writer's appends, and can lose the answer to one."""
-
-    def __init__(self, api):
-        appender = api.leader.term().writer._appender
-        self.batches, self.open, self.reached = [], asyncio.Event(), asyncio.Event()
-        self.outcome = "committed"
-        self._append, appender.append = appender.append, self
-
-    async def __call__(self, after, entries):
-        self.batches.append(len(entries))
-        self.reached.set()
-        await self.open.wait()
-        if self.outcome != "failed":
-            await self._append(after, entries)
-        if self.outcome != "committed":
-            raise Unavailable("the connection dropped")
+from tests.support.gate import Gate
 
 
 async def test_200_claims_for_8_gpus_give_exactly_8_grants(api):

@@ -29,6 +29,7 @@ from gpuledger.agent.slurm.observer import Observer
 from gpuledger.agent.supervisor import Supervisor
 from gpuledger.agent.task import Context
 from gpuledger.client.endpoint import Endpoint
+from gpuledger.core.protocol import MAX_URL_BYTES
 
 DRAIN_SECONDS = 0.5
 
@@ -90,7 +91,11 @@ async def running(node: Node, endpoint: Endpoint) -> AsyncIterator[Running]:
 
         app = local.application(service, supervisor, link)
         runner = web.AppRunner(
-            app, access_log=None, shutdown_timeout=DRAIN_SECONDS, handler_cancellation=True
+            app,
+            access_log=None,
+            max_line_size=MAX_URL_BYTES,
+            shutdown_timeout=DRAIN_SECONDS,
+            handler_cancellation=True,
         )
         await runner.setup()
         stack.push_async_callback(runner.cleanup)

@@ -23,6 +23,11 @@ FRESH_SECONDS = 5  # the longest between readings, whatever the node timeout
 logger = logging.getLogger(__name__)
 
 
+def spread(seconds: float) -> float:
+    """So that agents which came back together do not go on calling together."""
+    return seconds * random.uniform(0.6, 1)
+
+
 class Link:
     def __init__(
         self,
@@ -90,7 +95,9 @@ class Link:
         after = None
         while True:
             running = self._supervisor.live()
-            assignments = await self._service.assignments(self._journal.supervisor, after, wait)
+            assignments = await self._service.assignments(
+                self._journal.supervisor, after, spread(wait)
+            )
             # A view that has yet to hear our report may be from a backup, and is not acted on.
             if not (self._accept(assignments) and self._supervisor.follow(assignments, running)):
                 return
@@ -110,7 +117,7 @@ class Link:
                 await task.report_backlog()
             with suppress(TimeoutError):
                 await asyncio.wait_for(
-                    self._monitor.news.wait(), min(pulse.interval, FRESH_SECONDS)
+                    self._monitor.news.wait(), spread(min(pulse.interval, FRESH_SECONDS))
                 )
 
     def _is_fatal(self, refusal: Refused) -> bool:

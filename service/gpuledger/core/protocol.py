@@ -7,6 +7,7 @@ from msgspec import Struct
 from gpuledger.core import errors
 
 MAX_BODY_BYTES = 2**20
+MAX_URL_BYTES = 2**15  # every filter at its longest, percent-encoded
 MAX_WAIT_SECONDS = 300
 MAX_PAGE = 10_000
 PROBLEM_MEDIA_TYPE = "application/problem+json"

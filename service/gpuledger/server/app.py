@@ -10,7 +10,7 @@ import msgspec
 from aiohttp import web
 
 from gpuledger.core.errors import NotFound
-from gpuledger.core.protocol import MAX_BODY_BYTES, Problem
+from gpuledger.core.protocol import MAX_BODY_BYTES, MAX_URL_BYTES, Problem
 from gpuledger.core.records import Caller
 from gpuledger.server import openapi, problems
 from gpuledger.server.auth import BearerTokens
@@ -42,6 +42,7 @@ async def serving(
     runner = web.AppRunner(
         _application(leader, secrets, links or OneTimeLinks()),
         access_log=None,
+        max_line_size=MAX_URL_BYTES,
         shutdown_timeout=DRAIN_SECONDS,
     )
     await runner.setup()

@@ -34,6 +34,10 @@ def document(routes: Sequence[Route]) -> Schema:
         "description": "A problem.",
         "content": {PROBLEM_MEDIA_TYPE: {"schema": schema(Problem)}},
     }
+    unreadable = {
+        "description": "A problem, or plain text if the request is not even valid HTTP.",
+        "content": {PROBLEM_MEDIA_TYPE: {"schema": schema(Problem)}, "text/plain": {}},
+    }
     paths: Schema = {
         path: {
             "get": {
@@ -64,6 +68,8 @@ def document(routes: Sequence[Route]) -> Schema:
                     str(each): {"description": summary, "content": content}
                     for each in route.statuses
                 },
+                "307": problem | {"description": "This service follows. Location is the leader."},
+                "400": unreadable,
                 "default": problem,
             },
         }

@@ -14,7 +14,7 @@ import msgspec
 from aiohttp import web
 
 from gpuledger.core.commands import Command
-from gpuledger.core.errors import Forbidden, Invalid, Malformed, TooLarge
+from gpuledger.core.errors import Busy, Forbidden, Invalid, Malformed, TooLarge
 from gpuledger.core.fields import explain
 from gpuledger.core.protocol import MAX_BODY_BYTES, MAX_PAGE, MAX_WAIT_SECONDS
 from gpuledger.core.records import Caller, Claim
@@ -23,6 +23,7 @@ from gpuledger.server import problems
 from gpuledger.server.auth import Authenticator
 from gpuledger.server.changes import Topic
 from gpuledger.server.leader import Leader, Term
+from gpuledger.store.database import Unavailable
 
 LARGE_BYTES = 2**16
 TRANSFER_SECONDS = 60
@@ -171,9 +172,12 @@ def endpoint(
                     await call.take_turn()
                 arguments = {name: parse(request, body) for name, parse in parsers.items()}
                 reply = await route.handler(call, **arguments)
-            finally:
-                # A refusal, too, can rest on events that are not yet committed.
-                await term.writer.settled()
+            except (Busy, Unavailable):  # these tell nothing of the state, and must be quick
+                raise
+            except Exception:
+                await term.writer.settled()  # a refusal can rest on what is not yet committed
+                raise
+            await term.writer.settled()
             if call.stream is not None:
                 return call.stream
             body = _encode(reply)

@@ -14,7 +14,8 @@ from gpuledger.core.requests import GpuReport
 ASK_SECONDS = 30
 
 _LINE = re.compile(r"Gres Name=gpu .*?Count=(\d+) .*?File=(\S+)")
-_NAME = re.compile(r"([^,\[]+)(?:\[([\d,-]+)\])?")
+_SPAN = "[0-9]{1,4}(?:-[0-9]{1,4})?"
+_NAME = re.compile(rf"([^,\[]+)(?:\[({_SPAN}(?:,{_SPAN})*)\])?")
 
 
 async def device_files() -> list[list[str]]:

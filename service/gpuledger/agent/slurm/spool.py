@@ -4,11 +4,11 @@ import logging
 from datetime import UTC, datetime
 from hashlib import sha256
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
 
 import msgspec
 
-from gpuledger.core.fields import Name
+from gpuledger.core.fields import Name, Position
 
 logger = logging.getLogger(__name__)
 
@@ -17,13 +17,13 @@ class Note(msgspec.Struct, frozen=True):
     """A file of NAME=VALUE lines. An empty value is no value."""
 
     context: Literal["prolog_slurmd", "epilog_slurmd"]
-    time: float
+    time: Annotated[float, msgspec.Meta(ge=0, lt=2**33)]
     boot: str
-    job: int
+    job: Position
     user: Name
     gpus: str = ""
     account: Name | None = None
-    exit: str = ""  # STATUS:SIGNAL
+    exit: Annotated[str, msgspec.Meta(max_length=16)] = ""  # STATUS:SIGNAL
 
     @property
     def at(self) -> datetime:

@@ -1,0 +1,172 @@
+"""Thousands of agents on long poll: how soon one hears of a change, and a restart under them all.
+
+They are stand-ins in this one process. Each has its own token and two connections, and sends what
+a real agent with eight GPUs does, as often.
+"""
+
+import argparse
+import asyncio
+import gc
+import json
+import random
+import resource
+import tempfile
+from contextlib import suppress
+from statistics import quantiles
+from time import monotonic
+
+import uvloop
+
+from benchmarks.load import verdict
+from gpuledger.agent import link
+from harness.daemons import Service
+from harness.postgres import running_cluster
+
+NODE_TIMEOUT = 30  # the default
+
+
+class Connection:
+    """Just enough HTTP, so that the stand-ins leave the cores to the service."""
+
+    def __init__(self, port, token):
+        self._port, self._token, self._writer = port, token, None
+
+    async def call(self, method, path, body=b""):
+        if self._writer is None:
+            self._reader, self._writer = await asyncio.open_connection("127.0.0.1", self._port)
+        head = f"{method} {path} HTTP/1.1\r\nHost: ledger\r\nAuthorization: Bearer {self._token}"
+        self._writer.write(f"{head}\r\nContent-Length: {len(body)}\r\n\r\n".encode() + body)
+        headers = await self._reader.readuntil(b"\r\n\r\n")
+        length = int(headers.partition(b"Content-Length: ")[2].partition(b"\r")[0])
+        reply = await self._reader.readexactly(length)
+        if headers[9:10] != b"2":
+            raise ConnectionError(reply)
+        return json.loads(reply)
+
+    def close(self):
+        if self._writer:
+            self._writer.close()
+        self._writer = None
+
+
+class Agent:
+    def __init__(self, name, port, token):
+        self.name, self.is_in_step, self.news = name, False, None
+        self._calls, self._polls = Connection(port, token), Connection(port, token)
+        gpus = [{"uuid": f"GPU-{name}-{n}", "minor": n, "model": "H100"} for n in range(8)]
+        report = {"inventory": {"gpus": gpus}, "enforcement": "cgroup-v2", "supervisor": name}
+        figures = {"utilisation": 50, "memory_used_mib": 9, "power_watts": 90, "temperature_c": 40}
+        readings = [{"uuid": gpu["uuid"], "age_seconds": 1, **figures} for gpu in gpus]
+        self._report, self._beat = (json.dumps(b).encode() for b in (report, {"gpus": readings}))
+
+    async def run(self):
+        while True:
+            jobs = []
+            try:
+                with suppress(OSError, EOFError):
+                    pulse = await self._calls.call(
+                        "POST", f"/v1/nodes/{self.name}/report", self._report
+                    )
+                    self.is_in_step = True
+                    jobs = [
+                        asyncio.create_task(job(pulse))
+                        for job in (self._follow, self._keep_beating)
+                    ]
+                    await asyncio.gather(*jobs)
+            finally:
+                self.is_in_step = False
+                for job in jobs:
+                    job.cancel()
+                self._calls.close()
+                self._polls.close()
+            await asyncio.sleep(link.RETRY_SECONDS * random.uniform(0.2, 1))
+
+    async def _follow(self, pulse):
+        path, after = f"/v1/assignments?node={self.name}&supervisor={self.name}", ""
+        while True:
+            reply = await self._polls.call(
+                "GET", f"{path}&wait={link.spread(pulse['interval']):.3f}{after}"
+            )
+            after = f"&after={reply['position']}"
+            if reply["claims"] and self.news and not self.news.done():
+                self.news.set_result(monotonic())
+
+    async def _keep_beating(self, pulse):
+        while True:
+            await self._calls.call("POST", f"/v1/nodes/{self.name}/heartbeat", self._beat)
+            await asyncio.sleep(link.spread(min(pulse["interval"], link.FRESH_SECONDS)))
+
+
+async def all_in_step(agents):
+    began = monotonic()
+    while not all(agent.is_in_step for agent in agents):
+        await asyncio.sleep(0.1)
+    return monotonic() - began
+
+
+async def delays(admin, agents, seconds):
+    """From when a claim is due to be sent until its node's agent has it, at 50 a second."""
+
+    async def one(agent, due):
+        user = admin()
+        agent.news = asyncio.get_running_loop().create_future()
+        body = json.dumps({"gpus": 1, "node": agent.name, "duration": 3600}).encode()
+        await user.call("POST", "/v1/claims", body)
+        user.close()
+        return (await agent.news - due) * 1000
+
+    began, sent = monotonic(), []
+    for number, agent in enumerate(random.Random(1).sample(agents, min(len(agents), 50 * seconds))):
+        await asyncio.sleep((due := began + number / 50) - monotonic())
+        sent.append(asyncio.create_task(one(agent, due)))
+    return await asyncio.gather(*sent)
+
+
+async def measure(service, count, seconds):
+    port = int(service.url.rpartition(":")[2])
+    names = [f"node-{number}" for number in range(count)]
+    agents = [Agent(name, port, service.issue(name, "agent", node=name)) for name in names]
+    running = [asyncio.create_task(agent.run()) for agent in agents]
+    await all_in_step(agents)
+    await asyncio.sleep(seconds / 3)
+    cuts = quantiles(await delays(lambda: Connection(port, service.token), agents, seconds), n=100)
+    print(
+        f"{count:,} agents: a change arrives in {cuts[49]:.1f} ms, and at p99 in {cuts[98]:.1f} ms:",
+        verdict(cuts[98] <= 100),
+    )
+    peak = service.peak_mib()
+
+    await asyncio.to_thread(service.kill)
+    await asyncio.to_thread(service.start)
+    back = await all_in_step(agents)
+    await asyncio.sleep(NODE_TIMEOUT + 5 - back)
+    events = await asyncio.to_thread(lambda: [*service.admin.lines("/v1/audit/export", 2**23)])
+    silent = sum(b"node.silent" in line for line in events)
+    print(
+        f"after kill -9, all are back {back:.1f} s after it is ready; {silent} silent:",
+        verdict(not silent),
+    )
+    peak = max(peak, service.peak_mib()) * 2**20 / 1e6
+    print(f"the service's peak is {peak:.0f} MB: {verdict(peak < 500)}")
+    for job in running:
+        job.cancel()
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--agents", type=int, default=5000)
+    parser.add_argument("--seconds", type=int, default=40)
+    given = parser.parse_args()
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    gc.disable()  # our own pauses are not the service's
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        running_cluster() as cluster,
+        Service(scratch, cluster.create_database()) as service,
+    ):
+        uvloop.run(measure(service, given.agents, given.seconds))
+
+
+if __name__ == "__main__":
+    main()

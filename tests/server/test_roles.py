@@ -1,0 +1,76 @@
+"""Every route, with every role."""
+
+from gpuledger.server.routes import ALL
+from tests.support.ledger import cards
+
+ADMIN, NODE = {"admin"}, {"admin", "its agent"}
+CONTROL, RAW = NODE | {"owner"}, {"admin", "auditor"}
+EVERYONE = CONTROL | {"stranger", "auditor", "another agent"}
+INVENTORY = {"gpus": cards("GPU-n1-0")}
+
+# The claim is the owner's, on the node n1. What removes things comes last.
+TABLE = {
+    "POST /v1/claims": (CONTROL | {"stranger"}, {"gpus": 0, "node": "n1"}),
+    "POST /v1/claims/{id}/assign": (CONTROL, None),
+    "POST /v1/claims/{id}/extend": (CONTROL, {"duration": 1}),
+    "POST /v1/claims/{id}/release": (CONTROL, None),
+    "POST /v1/claims/{id}/lift": (ADMIN, {"reason": "r"}),
+    "POST /v1/claims/{id}/commands": (NODE, {"program": "p", "exit_status": 0}),
+    "POST /v1/claims/{id}/containers": (NODE, {"id": "c", "image": "i", "enforcement": "none"}),
+    "POST /v1/claims/{id}/incidents": (NODE, {"kind": "overrun", "detail": "d"}),
+    **dict.fromkeys(
+        [
+            *(f"GET /v1/claims/{{id}}{part}" for part in ("", "/steps", "/why")),
+            *(f"GET /v1/{name}" for name in ("tasks/{task}", "queue", "quotas", "projects")),
+            *(f"GET /v1/{name}" for name in ("nodes", "nodes/{name}", "gpus", "assignments")),
+            *(f"GET /v1/{name}" for name in ("status", "who", "history", "usage")),
+            *("GET /v1/audit/checkpoint", "GET /monitor/statistics"),
+            *("GET /metrics", "GET /metrics/snapshot"),
+        ],
+        (EVERYONE, None),
+    ),
+    "GET /v1/events": (RAW, None),
+    "GET /v1/audit/export": (RAW, None),
+    "PUT /v1/nodes/{name}": (NODE, INVENTORY),
+    "POST /v1/nodes/{name}/heartbeat": (NODE, None),
+    "POST /v1/cordons/{target}": (ADMIN, {"reason": "r"}),
+    "POST /v1/cordons/{target}/lift": (ADMIN, None),
+    "PUT /v1/quotas/{scope}/{name}": (ADMIN, {"gpus": 1}),
+    "DELETE /v1/quotas/{scope}/{name}": (ADMIN, None),
+    "POST /v1/projects/{name}/members": (ADMIN, {"add": ["a"]}),
+    "DELETE /v1/projects/{name}/members": (ADMIN, None),
+    "POST /v1/tokens": (ADMIN, {"name": "n1", "role": "user"}),
+    "GET /v1/tokens": (ADMIN, None),
+    "DELETE /v1/tokens/{name}": (ADMIN, None),
+    "POST /v1/nodes/{name}/report": (NODE, {"inventory": INVENTORY, "enforcement": "none"}),
+    "PUT /v1/nodes/{name}/jobs": (NODE, {"jobs": []}),
+    "DELETE /v1/nodes/{name}": (ADMIN, None),
+}
+
+
+def test_the_table_has_every_route():
+    assert TABLE.keys() == {f"{route.method} {route.path}" for route in ALL}
+
+
+async def test_each_role_may_do_its_own_part_and_a_refusal_stores_nothing(quick_api):
+    api = quick_api
+    await api.node(gpus=1)
+    roles = {"owner": "user", "stranger": "user", "auditor": "auditor", "admin": "admin"}
+    tokens = {who: await api.token(f"the {who}", role) for who, role in roles.items()}
+    for who, node in (("its agent", "n1"), ("another agent", "n2")):
+        tokens[who] = await api.token(who, "agent", node=node)
+    for request, (allowed, body) in TABLE.items():
+        method, path = request.split()
+        for who, token in tokens.items():
+            claim = (
+                await api.claim(tokens["owner"], gpus=0, task="t", node="n1")
+                if "{id}" in path
+                else {"id": ""}
+            )
+            filled = path.format(id=claim["id"], name="n1", target="n1", task="t", scope="user")
+            before = await api.position()
+            reply = await api.call(method, filled + "?gpu=n1:0" * (path == "/v1/who"), body, token)
+            if who in allowed:
+                assert reply.status < 300 or reply.status == 409, (request, who, reply.body)
+            else:
+                assert (reply.status, await api.position()) == (403, before), (request, who)
