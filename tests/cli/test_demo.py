@@ -21,7 +21,7 @@ def test_the_demo_is_a_simulated_week_that_leaves_nothing_behind(tmp_path):
         status = client.get("/v1/status", dict)
         gpus = [gpu for node in status["nodes"] for gpu in node["gpus"]]
         assert all(gpu["simulated"] and gpu["usage"] for gpu in gpus)
-        assert {"free", "assigned", "withheld"} <= {gpu["state"] for gpu in gpus}
+        assert {"assigned", "withheld"} <= {gpu["state"] for gpu in gpus}
         assert status["waiting"] > 0
         (first,) = client.get("/v1/history?owner=ci-runner&limit=1", dict)["holdings"]
         assert datetime.now(UTC) - datetime.fromisoformat(first["reserved_at"]) > timedelta(days=6)

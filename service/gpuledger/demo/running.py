@@ -51,8 +51,9 @@ async def make_history(
                     if writer.head.position - writer.committed.position > UNCOMMITTED_EVENTS:
                         await writer.settled()
                 now = end
-                for habit in HABITS[:2]:  # the largest, so that there is a queue to look at
-                    simulation.start(writer, habit)
+                for habit in HABITS[:3] * 3:  # the largest, until there is a queue to look at
+                    if len(writer.state.queue.waiting) < 2:
+                        simulation.start(writer, habit)
                 await writer.settled()
                 writing.cancel()
     finally:

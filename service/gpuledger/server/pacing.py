@@ -1,14 +1,13 @@
 """Long walks over the fleet, cut into slices so that claims are served in between."""
 
 import asyncio
-from collections.abc import AsyncIterator, Iterable, Mapping
+from collections.abc import AsyncIterator, Iterable
 from time import perf_counter
 from typing import TypeVar
 
 from aiohttp import web
 
 SLICE_SECONDS = 0.0005  # a claim takes several turns of the loop, and waits a slice in each
-COMPRESSED_IN_PLACE_BYTES = 2**14
 
 T = TypeVar("T")
 
@@ -35,12 +34,3 @@ class Pace:
 
 
 PACE = web.AppKey("pace", Pace)
-
-
-def compressed(body: bytes, headers: Mapping[str, str], status: int = 200) -> web.Response:
-    """If the caller accepts that. A large body is compressed in a thread, off the loop."""
-    response = web.Response(
-        body=body, headers=headers, status=status, zlib_executor_size=COMPRESSED_IN_PLACE_BYTES
-    )
-    response.enable_compression()
-    return response

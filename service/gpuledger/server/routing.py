@@ -101,12 +101,14 @@ class Call:
     def link(self, **changes: str | int) -> str:
         return str(self.request.rel_url.update_query(changes))
 
-    async def open_stream(self, content_type: str) -> web.StreamResponse:
+    async def open_stream(self, content_type: str, *, compress: bool = False) -> web.StreamResponse:
         await self.term.writer.settled()
         self._share.open_stream()
         self._end_turn()
         self.stream = web.StreamResponse(headers={"Cache-Control": "no-store"})
         self.stream.content_type = content_type
+        if compress:
+            self.stream.enable_compression()
         await self.stream.prepare(self.request)
         return self.stream
 

@@ -23,6 +23,7 @@ _TROUBLES = (
     *_OUTAGE_ENDS,
     *_OUTAGE_ENDS.values(),
     *(fact.type for fact in (ev.NodeSilent, ev.NodeReturned, ev.NodeRemoved, ev.LogBroken)),
+    ev.GpuConflict.type,
     *(fact.type for fact in (ev.GpuUsedOutside, ev.GpuDuplicated, ev.HoldPlaced, ev.HoldLifted)),
 )
 

@@ -119,7 +119,7 @@ async def test_the_fleet_follows_claims_and_says_when_it_cannot(page, demo):
     await page.context.set_offline(False)
     await refresh(page)
     await expect(page.locator("#pulse")).to_have_text("Live")
-    page.printed[:] = [line for line in page.printed if "ERR_INTERNET_DISCONNECTED" not in line]
+    page.printed[:] = [line for line in page.printed if "net::ERR_" not in line]
 
     demo.admin.call("DELETE", "/v1/tokens/viewer", dict)
     await refresh(page)

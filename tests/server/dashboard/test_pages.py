@@ -4,15 +4,11 @@ import asyncio
 import csv
 import re
 
-import msgspec
-
 from gpuledger.client.endpoint import route
 from gpuledger.core import commands as cmd
-from gpuledger.core import views
 from gpuledger.core.records import FIRST_ADMIN
 from gpuledger.core.requests import ClaimRequest
 from gpuledger.server.dashboard import lanes
-from gpuledger.server.dashboard.pages import task
 from gpuledger.store.database import Unavailable
 from tests.support.pages import TAG_LIKE, html, send_readings, words
 
@@ -117,23 +113,26 @@ async def test_the_queue_and_a_waiting_task_give_the_reason(quick_api):
     assert "There is no room now" in await words(api, "/task", name="patient")
 
 
-async def test_a_task_shows_its_workers_and_what_they_run_in(quick_api, monkeypatch):
+async def test_a_task_shows_its_workers_and_their_containers(quick_api):
     api = quick_api
-    more = [("container", dict, {}), ("scheduler", str, "")]
-    extended = msgspec.defstruct("Extended", more, bases=(views.ClaimView,), frozen=True)
-
-    def in_a_container(*arguments):
-        extras = {"container": {"id": "c0ffee" * 8, "image": "torch:2"}, "scheduler": "slurm"}
-        return extended(**msgspec.structs.asdict(views.claim_view(*arguments)) | extras)
-
-    monkeypatch.setattr(task, "claim_view", in_a_container)
-    await api.node("n1")
-    await api.node("n2")
-    await api.claim(task="..", nodes=2, gpus=2, duration=DAY)
+    await api.report("n1")
+    await api.report("n2")
+    first = await api.claim(task="..", nodes=2, gpus=2, duration=DAY)
+    await api.act(first, "assign", {"enforcement": "cgroup-v2"}, as_agent=True)
+    container = {"id": "c0de" * 16, "image": "torch:2", "enforcement": "cgroup-v2"}
+    await api.act(first, "containers", container, as_agent=True)
     api.tick(hours=2)
     said = await words(api, "/task", name="..")
     assert "Claims 2 2 live GPUs 4 held now GPU-hours 8.0" in said
-    assert re.findall(r"Worker (\d) \w+ reserved torch:2 · c0ffeec0ffee slurm", said) == ["0", "1"]
+    assert f"Worker 0 {first['id']} assigned torch:2 · c0dec0dec0de" in said
+    assert re.search(r"Worker 1 \w+ reserved", said)
+    assert "torch:2" in await words(api, f"/nodes/{first['node']}")
+
+
+async def test_a_node_that_slurm_runs_says_so_and_needs_no_attention(quick_api):
+    await quick_api.report(scheduler="slurm", enforcement="none")
+    assert "Scheduler slurm" in await words(quick_api, "/nodes/n1")
+    assert "Needs attention" not in await words(quick_api, "/")
 
 
 async def test_raw_events_are_for_auditors_and_the_checkpoint_for_all(quick_api):

@@ -1,11 +1,19 @@
+import socket
+import ssl
 from urllib.parse import urlencode
 
+import aiohttp
 import pytest
+import trustme
 from yarl import URL
 
 from gpuledger.core.errors import Unauthenticated
+from gpuledger.core.records import FIRST_ADMIN
+from gpuledger.server.app import serving
 from gpuledger.server.dashboard import sessions
+from gpuledger.server.leader import Leader
 from tests.support.api import ADMIN_TOKEN
+from tests.support.databases import opened
 
 BROWSER = {"Accept": "text/html"}
 
@@ -41,6 +49,23 @@ async def test_the_cookie_is_not_the_token_and_only_reads_pages(quick_api):
 
     behind_tls = await post_token(api, ADMIN_TOKEN, **{"X-Forwarded-Proto": "https"})
     assert [cookie["secure"] for cookie in behind_tls.cookies.values()] == [True]
+
+
+async def test_under_tls_the_cookie_is_secure(tmp_path):
+    authority, ours = trustme.CA(), ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    authority.issue_cert("127.0.0.1").configure_cert(ours)
+    authority.configure_trust(theirs := ssl.create_default_context())
+    async with opened(f"sqlite:///{tmp_path}/ledger.db") as database:
+        leader, listener = Leader(database, 3600), socket.create_server(("127.0.0.1", 0))
+        url = f"https://127.0.0.1:{listener.getsockname()[1]}/sign-in"
+        async with (
+            serving(leader, {ADMIN_TOKEN: FIRST_ADMIN}, [(listener, ours)]),
+            aiohttp.ClientSession() as browser,
+        ):
+            await leader.has_led.wait()
+            form = {"token": ADMIN_TOKEN}
+            reply = await browser.post(url, data=form, ssl=theirs, allow_redirects=False)
+    assert [cookie["secure"] for cookie in reply.cookies.values()] == [True]
 
 
 async def test_a_session_outlives_a_restart_but_not_its_token(quick_api):

@@ -89,6 +89,9 @@ async def test_promtool_passes_the_metrics_and_all_that_is_shipped_to_read_them(
     await send_readings(quick_api, gpu0=FIGURES)
     scraped = await quick_api.ok("GET", "/metrics")
     promtool("check", "metrics", input=scraped)
+    headers = (await quick_api.call("GET", "/metrics")).headers
+    assert "text/plain; version=0.0.4" in headers["Content-Type"]
+    assert "Content-Encoding" in headers
 
     panels = json.loads((DEPLOY / "grafana-dashboard.json").read_text())["panels"]
     queries = [t["expr"].replace("$__rate_interval", "5m") for p in panels for t in p["targets"]]

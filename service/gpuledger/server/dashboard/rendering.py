@@ -1,5 +1,6 @@
 """From a Page to a response, and the files that pages load."""
 
+from collections.abc import Mapping
 from hashlib import sha256
 from pathlib import Path
 
@@ -10,9 +11,10 @@ from gpuledger import __version__
 from gpuledger.core.errors import NotFound
 from gpuledger.server.dashboard import addresses, wording
 from gpuledger.server.dashboard.visit import Page, Visit
-from gpuledger.server.pacing import PACE, compressed
+from gpuledger.server.pacing import PACE
 
 PIECES_AT_ONCE = 100
+COMPRESSED_IN_PLACE_BYTES = 2**14
 
 HEADERS = {
     "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self'; "
@@ -66,3 +68,12 @@ async def asset(request: web.Request) -> web.Response:
     body, media_type = _ASSETS[request.match_info["name"]]
     kept = {"Content-Type": media_type, "Cache-Control": "max-age=31536000, immutable"}
     return compressed(body, HEADERS | kept)
+
+
+def compressed(body: bytes, headers: Mapping[str, str], status: int = 200) -> web.Response:
+    """If the caller accepts that. A large body is compressed in a thread, off the loop."""
+    response = web.Response(
+        body=body, headers=headers, status=status, zlib_executor_size=COMPRESSED_IN_PLACE_BYTES
+    )
+    response.enable_compression()
+    return response

@@ -18,7 +18,6 @@ from gpuledger.server.dashboard.pages import PAGES
 from gpuledger.server.dashboard.sessions import SESSION_LIFE, OneTimeLinks, Sessions
 from gpuledger.server.dashboard.visit import Download, Page, Visit
 from gpuledger.server.leader import Elsewhere, Leader
-from gpuledger.server.pacing import compressed
 from gpuledger.server.routing import Route, checked
 from gpuledger.server.writer import Writer
 
@@ -68,7 +67,7 @@ class Site:
                 return await rendering.page(request, shown, visit)
             saved = {"Content-Disposition": f'attachment; filename="{shown.name}"'}
             kind = {"Content-Type": shown.content_type}
-            return compressed(shown.body, rendering.HEADERS | kind | saved)
+            return rendering.compressed(shown.body, rendering.HEADERS | kind | saved)
         finally:
             if visit:
                 visit.close()

@@ -21,7 +21,7 @@ HELP = {
     "log_breaks": "Times that a witness found events missing from the log, up to the last 20.",
     "queue_depth": "Claims that wait.",
     "queue_oldest_wait_seconds": "How long the oldest of them has waited. 0 if none waits.",
-    "nodes": "Nodes, by what their agent enforces. 'unknown' is a node with no agent's report.",
+    "nodes": "Nodes, by what confines their tasks. It is 'unknown' until an agent reports.",
     "nodes_silent": "Nodes whose agent has stopped sending heartbeats.",
     "claims_stuck": "Claims whose processes the agent has killed, and which will not end.",
     "gpus": "GPUs, by state and model.",
@@ -63,7 +63,7 @@ async def exposition(writer: Writer, pace: Pace) -> list[bytearray]:
     nodes = Counter(dict.fromkeys((*get_args(Enforcement), "unknown"), 0))
     troubles: Counter[str] = Counter()
     async for node, cards in pace(await census.take(state, pace)):
-        nodes[node.enforcement or "unknown"] += 1
+        nodes[node.scheduler or node.enforcement or "unknown"] += 1
         troubles.update(_troubles(node, cards))
         for card in cards:
             gpus[card.gpu.model, card.gpu.state] += 1

@@ -7,7 +7,7 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from gpuledger.core.fields import WHOLE
 from gpuledger.core.resources import amount_of
 from gpuledger.server.metrics import gauges
-from gpuledger.server.pacing import PACE, compressed
+from gpuledger.server.pacing import PACE
 from gpuledger.server.routing import Call, Routes
 
 SCALARS = ("cpus", "mem", "disk")
@@ -21,10 +21,10 @@ async def get_metrics(call: Call) -> None:
     writer = call.term.writer
     parts = await gauges.exposition(writer, call.request.app[PACE])
     counted = generate_latest(writer.meters.registry)
-    await writer.settled()  # while a failure can still be told as a 503
-    call.stream = compressed(
-        b"".join([*parts, counted]), {"Content-Type": CONTENT_TYPE_PLAIN_0_0_4}
-    )
+    stream = await call.open_stream(CONTENT_TYPE_PLAIN_0_0_4, compress=True)
+    for part in parts:
+        await stream.write(part)
+    await stream.write(counted)
 
 
 @routes("GET", "/metrics/snapshot")

@@ -82,7 +82,9 @@ class Totals:
             self.looks[look] += 1
             self.models[card.gpu.model or NO_MODEL][look] += 1
             self.simulated += card.gpu.simulated
-            if look == "withheld" and not is_closed:
+            # That another scheduler hands out a GPU needs nobody's attention.
+            is_theirs = node.scheduler and card.gpu.reason == node.why_not_ours
+            if look == "withheld" and not (is_closed or is_theirs):
                 self.withheld.append(card)
             for claim in card.holders:
                 self.held.add(card, claim)

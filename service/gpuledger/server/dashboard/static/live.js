@@ -60,9 +60,11 @@ function report(state, trouble) {
 async function fetchAndPatch() {
   const response = await fetch(location.href, {
     headers: { Accept: "text/html" },
+    redirect: "manual",
     signal: AbortSignal.timeout(PATIENCE_MS),
   });
-  if (response.redirected) return location.assign(response.url); // the session has ended
+  // The session has ended, or another service now leads.
+  if (response.type === "opaqueredirect") return location.reload();
   if (!response.ok) return report("Stale", "The service cannot answer. Trying again…");
   const page = new DOMParser().parseFromString(await response.text(), "text/html");
   const isUpgraded = page.documentElement.dataset.edition !== document.documentElement.dataset.edition;
