@@ -48,9 +48,7 @@ def main():
         snapshots = cluster.sql(database, "SELECT count(*) FROM snapshots")
     print(f"{claims:,} claims, {snapshots} snapshots; MiB by round:", *(f"{m:.0f}" for m in memory))
     ours, theirs = (median(each.p999_ms for each in rounds) for rounds in (with_, without))
-    print(
-        f"p99.9 {ours:.1f} ms, and {theirs:.1f} ms with no snapshots: {verdict(ours - theirs <= 50)}"
-    )
+    print(f"p99.9 {ours:.1f} ms, with no snapshots {theirs:.1f} ms: {verdict(ours - theirs <= 50)}")
 
 
 if __name__ == "__main__":

@@ -131,7 +131,7 @@ async def measure(service, count, seconds):
     await asyncio.sleep(seconds / 3)
     cuts = quantiles(await delays(lambda: Connection(port, service.token), agents, seconds), n=100)
     print(
-        f"{count:,} agents: a change arrives in {cuts[49]:.1f} ms, and at p99 in {cuts[98]:.1f} ms:",
+        f"{count:,} agents: a change arrives in {cuts[49]:.1f} ms, at p99 {cuts[98]:.1f} ms:",
         verdict(cuts[98] <= 100),
     )
     peak = service.peak_mib()

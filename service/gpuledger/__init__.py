@@ -3,8 +3,7 @@
 The names in `__all__` are the Python client, and are public. The modules below are not.
 """
 
-from importlib import import_module
-from typing import TYPE_CHECKING
+TYPE_CHECKING = False  # without importing typing, which every command would wait for
 
 __version__ = "0.1.0"
 
@@ -29,6 +28,8 @@ else:
 
     def __getattr__(name: str) -> object:
         """On demand, because every command imports this package."""
+        from importlib import import_module
+
         for module in ("errors", "public") if name in __all__ else ():
             if found := getattr(import_module(f"gpuledger.client.{module}"), name, None):
                 return found

@@ -1,3 +1,3 @@
-from gpuledger.cli.main import main
+from gpuledger.cli.entry import main
 
 main()

@@ -1,6 +1,7 @@
 import sys
 
-from gpuledger.cli.output import plain, print_table
+from gpuledger.cli.escapes import plain
+from gpuledger.cli.output import print_table
 
 
 def test_control_characters_never_reach_the_terminal():

@@ -8,6 +8,8 @@ from contextlib import suppress
 
 import pytest
 
+from gpuledger.cli.entry import plain_run
+from gpuledger.cli.run import run
 from harness.daemons import GPULEDGER
 from harness.waiting import until
 from tests.support.machine import WORKLOAD, Machine
@@ -89,7 +91,7 @@ def test_the_terminal_passes_through_and_so_does_ctrl_c(machine):
         ["setsid", "--ctty", "env", "--default-signal=INT", *command],
         env=machine.environment,
         **streams,
-    ) as run:
+    ) as wrapper:
         os.close(theirs)
         seen = b""
         while b'"}}' not in seen:
@@ -99,5 +101,24 @@ def test_the_terminal_passes_through_and_so_does_ctrl_c(machine):
             while os.read(ours, 4096):
                 pass
     os.close(ours)
-    assert run.returncode == -signal.SIGINT
+    assert wrapper.returncode == -signal.SIGINT
     assert machine.states() == ["free"] * 4
+
+
+def test_a_plain_run_loads_none_of_the_slow_modules(machine):
+    loaded = machine.cli("run", "--gpus", "2", "true", env={"PYTHONPROFILEIMPORTTIME": "1"}).stderr
+    names = {line.rpartition("|")[2].strip() for line in loaded.splitlines()}
+    assert "gpuledger.cli.wrapper" in names
+    assert names.isdisjoint({"click", "msgspec", "http.client", "subprocess"})
+
+
+@pytest.mark.parametrize("line", ["x", "-- x --gpus 2", "--gpus 0 x -- y", "--gpus 12 -- x"])
+def test_a_plain_run_is_read_as_click_would_read_it(line):
+    read = run.make_context("run", line.split()).params
+    gpus = 1 if read["gpus"] is None else read["gpus"]
+    assert plain_run(["run", *line.split()]) == (gpus, [*read["command"]])
+
+
+@pytest.mark.parametrize("line", ["-h", "--gpus", "--gpus 1", "--gpus -1 x", "--gpus 2 --for 1h x"])
+def test_any_other_is_left_to_click(line):
+    assert plain_run(["run", *line.split()]) is None

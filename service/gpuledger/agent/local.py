@@ -17,6 +17,7 @@ from gpuledger.agent.service import Service, acting_as
 from gpuledger.agent.supervisor import Peer, Supervisor
 from gpuledger.agent.task import Task
 from gpuledger.client.errors import Refused, Unreachable
+from gpuledger.core import addresses
 from gpuledger.core.errors import Forbidden, Invalid, NotFound, Refusal
 from gpuledger.core.fields import explain
 from gpuledger.core.protocol import (
@@ -59,6 +60,8 @@ def application(service: Service, supervisor: Supervisor, link: Link) -> web.App
 
     async def warning(request: web.Request) -> web.Response:
         after = request.query.get("after", "")[:9]
+        if request.match_info["id"] not in supervisor.tasks:
+            return _json(protocol.Warned(0, None, is_last=True))
         task = await own_task(request)
         return _json(await task.next_warning(int(after) if after.isdecimal() else None))
 
@@ -81,11 +84,11 @@ def application(service: Service, supervisor: Supervisor, link: Link) -> web.App
             return web.Response(status=answer.status, body=await answer.read(), headers=kept)
 
     app = web.Application(client_max_size=MAX_BODY_BYTES, middlewares=[_seen_through, _as_problems])
-    app.router.add_get(protocol.NODE, introduce)
-    app.router.add_post(protocol.RESERVE, reserve)
-    app.router.add_post(protocol.START, start)
-    app.router.add_post(protocol.EXIT.format("{id}"), exit_)
-    app.router.add_get(protocol.WARNING.format("{id}"), warning)
+    app.router.add_get(addresses.NODE, introduce)
+    app.router.add_post(addresses.RESERVE, reserve)
+    app.router.add_post(addresses.START, start)
+    app.router.add_post(addresses.EXIT.format("{id}"), exit_)
+    app.router.add_get(addresses.WARNING.format("{id}"), warning)
     app.router.add_route("*", r"/{rest:(?:v1|monitor)/[\s\S]*}", relay)
     return app
 

@@ -8,15 +8,7 @@ from gpuledger.core.fields import Enforcement, ExitStatus, Name, Scheduler
 from gpuledger.core.requests import Body, Inventory
 from gpuledger.core.views import ClaimView
 
-NODE = "/local/node"
-RESERVE = "/local/reserve"
-START = "/local/start"
-EXIT = "/local/claims/{}/exit"
-WARNING = "/local/claims/{}/warning"
 CLAIM_LABEL = "gpuledger.claim"  # on each container
-
-EXIT_REPLY_SECONDS = 3.0  # the agent answers an exit within this, whatever the service does
-WARNING_REPLY_SECONDS = 60.0
 
 Outcome = Literal["recorded", "emptying", "stuck", "deferred", "detached"]
 
@@ -46,6 +38,8 @@ class ContainerPlace(Struct, frozen=True):
 class Started(Struct, frozen=True):
     claim: ClaimView
     command: str  # names this command in its Exit
+    variables: dict[str, str]
+    remarks: list[str]
     container: ContainerPlace | None = None
 
 
@@ -70,3 +64,4 @@ class Warned(Struct, frozen=True):
 
     number: int
     warning: str | None
+    is_last: bool = False

@@ -10,7 +10,7 @@ from weakref import WeakValueDictionary
 from msgspec.json import encode
 from msgspec.structs import replace
 
-from gpuledger.agent import processes
+from gpuledger.agent import briefing, processes
 from gpuledger.agent.cgroups.cgroup import Cgroup, claim_around
 from gpuledger.agent.docker.drivers import Pens
 from gpuledger.agent.docker.engine import NoAnswer
@@ -100,7 +100,9 @@ class Supervisor:
             else:
                 claim = await self._begin(self._record(claim, start.program, root), peer, pen)
         place = ContainerPlace(self._engine.socket, pen.parent, pen.ticket) if pen else None
-        return Started(claim, peer.process.name, place)
+        return Started(
+            claim, peer.process.name, briefing.variables(claim), briefing.remarks(claim), place
+        )
 
     def report(self, outside: Outside | None) -> Report:
         claims = tuple(task.record.claim for task in self.tasks.values() if task.record.assigned)

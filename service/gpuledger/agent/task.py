@@ -23,8 +23,6 @@ from gpuledger.agent.jobs import first_to_end
 from gpuledger.agent.journal import Journal, Record
 from gpuledger.agent.processes import Process
 from gpuledger.agent.protocol import (
-    EXIT_REPLY_SECONDS,
-    WARNING_REPLY_SECONDS,
     Exit,
     Exited,
     Outcome,
@@ -32,7 +30,8 @@ from gpuledger.agent.protocol import (
 )
 from gpuledger.agent.service import Service
 from gpuledger.client.errors import CallFailed, Refused
-from gpuledger.core.errors import Conflict, NotFound, TooMany
+from gpuledger.core.addresses import EXIT_REPLY_SECONDS, WARNING_REPLY_SECONDS
+from gpuledger.core.errors import Conflict, TooMany
 from gpuledger.core.fields import IncidentKind, Limited
 from gpuledger.core.grammar import from_wire
 from gpuledger.core.requests import CommandReport, IncidentReport, ReleaseRequest
@@ -163,15 +162,12 @@ class Task:
 
     async def next_warning(self, after: int | None) -> Warned:
         """A command that has just joined, with no `after`, hears only of what is to come."""
-        if self.stopping.is_set():
-            if after == self.warned.number or not self.warned.warning:
-                raise NotFound(f"claim {self.id} is over")
-        elif after in (None, self.warned.number):
+        if not self.stopping.is_set() and after in (None, self.warned.number):
             try:
                 await asyncio.wait_for(self._warning_comes.wait(), WARNING_REPLY_SECONDS)
             except TimeoutError:
                 return Warned(self.warned.number, None)
-        return self.warned
+        return replace(self.warned, is_last=self.stopping.is_set())
 
     async def command_ended(self, report: Exit) -> Exited:
         anchor = self.record.anchor

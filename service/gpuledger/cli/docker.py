@@ -4,14 +4,15 @@ import os
 import shutil
 import sys
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 import click
+import msgspec
 
+from gpuledger.agent.briefing import device_nodes
 from gpuledger.agent.protocol import CLAIM_LABEL, Started
 from gpuledger.cli import options, wrapper
-from gpuledger.core.errors import Forbidden
+from gpuledger.cli.agent_line import Failed
 
 # Those of `docker run`'s options that take no value, which is all it takes to find the image.
 _SWITCHES = {
@@ -64,7 +65,15 @@ def run(
     if not shutil.which("docker"):
         click.echo("gpuledger: docker: command not found", err=True)
         sys.exit(wrapper.NOT_FOUND)
-    sys.exit(wrapper.run("docker", partial(command, arguments), wanted, timeout, container=True))
+    sys.exit(
+        wrapper.run(
+            "docker",
+            lambda reply: command(arguments, msgspec.convert(reply, Started)),
+            wanted,
+            timeout,
+            container=True,
+        )
+    )
 
 
 def options_in(arguments: Sequence[str]) -> list[str]:
@@ -88,13 +97,13 @@ def command(arguments: Sequence[str], started: Started) -> list[str]:
     claim, place = started.claim, started.container
     assert place is not None
     if os.path.exists(place.engine) and not os.access(place.engine, os.W_OK):
-        raise Forbidden(f"you have no access to Docker at {place.engine}; an admin can grant that")
+        raise Failed(f"you have no access to Docker at {place.engine}; an admin can grant that")
     real = [
         gpu.uuid for gpu in claim.gpus if not gpu.simulated and gpu.uuid[:4] in ("GPU-", "MIG-")
     ]
-    variables = wrapper.variables(claim) | {"NVIDIA_VISIBLE_DEVICES": ",".join(real) or "void"}
+    variables = started.variables | {"NVIDIA_VISIBLE_DEVICES": ",".join(real) or "void"}
     # Named as devices too, since what the toolkit alone adds is lost at systemd's daemon-reload.
-    nodes = [*wrapper.device_nodes(claim), *filter(os.path.exists, _CONTROL_NODES if real else ())]
+    nodes = [*device_nodes(claim), *filter(os.path.exists, _CONTROL_NODES if real else ())]
     ours = [f"--label={CLAIM_LABEL}={claim.id}"]
     ours += [f"--cgroup-parent={place.cgroup_parent}"] if place.cgroup_parent else []
     # Under another name, or the engine would not look for it when the container is privileged.

@@ -17,13 +17,14 @@ from gpuledger.agent.cgroups import choice, files
 from gpuledger.agent.discovery.nvml import Nvml
 from gpuledger.agent.discovery.survey import Survey
 from gpuledger.agent.errors import DiscoveryFailed
-from gpuledger.agent.protocol import NODE, Introduction
+from gpuledger.agent.protocol import Introduction
 from gpuledger.cli import options
 from gpuledger.cli.output import count, print_json, say
 from gpuledger.client import connect, places
 from gpuledger.client.blocking import Client
 from gpuledger.client.endpoint import Endpoint, route
 from gpuledger.client.errors import CallFailed
+from gpuledger.core.addresses import NODE
 from gpuledger.core.errors import Refusal
 from gpuledger.core.requests import GpuReport
 from gpuledger.core.views import Fleet

@@ -9,7 +9,7 @@ import click
 
 from gpuledger import __version__
 from gpuledger.cli.advice import with_advice
-from gpuledger.cli.output import plain
+from gpuledger.cli.escapes import plain
 from gpuledger.client.errors import CallFailed
 from gpuledger.core.errors import Refusal
 

@@ -111,9 +111,9 @@ def _claim_request(
 
 def claim_or_request(
     claim: str | None, timeout: float | None, demand: dict[str, Any]
-) -> str | ClaimRequest:
+) -> str | dict[str, object]:
     if claim is None:
-        return claim_request(timeout=timeout, **demand)
+        return dict(msgspec.to_builtins(claim_request(timeout=timeout, **demand)))
     if not claim.strip():
         raise click.UsageError("--claim is empty; did the `reserve` before it fail?")
     if any(value not in (None, ()) and value is not False for value in demand.values()):

@@ -11,6 +11,7 @@ from zoneinfo import ZoneInfo
 
 import msgspec
 
+from gpuledger.cli.escapes import plain
 from gpuledger.core.answers import Step
 from gpuledger.core.readings import Reading
 from gpuledger.core.records import Gap
@@ -18,13 +19,6 @@ from gpuledger.core.spreadsheets import never_a_formula
 from gpuledger.core.times import show_duration
 
 WIDEST_COLUMN = 48  # a longer cell pushes its own line out, and not all the others
-
-
-def plain(text: str) -> str:
-    """With escapes for all that could move the cursor or turn the text around."""
-    if text.isprintable():
-        return text
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
 def say(text: str = "") -> None:

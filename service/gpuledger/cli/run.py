@@ -1,13 +1,11 @@
 """`gpuledger run`."""
 
-import os
 import sys
 from typing import Any
 
 import click
 
 from gpuledger.cli import options, wrapper
-from gpuledger.cli.output import plain
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
@@ -26,6 +24,4 @@ def run(command: tuple[str, ...], claim: str | None, timeout: float | None, **de
     gpuledger run --model a100 --for 4h -- bash
     """
     wanted = options.claim_or_request(claim, timeout, demand)
-    # Arguments hold secrets, and a whole command line quoted by mistake would too.
-    program = plain(os.path.basename(command[0]).partition(" ")[0])[:200] or "?"
-    sys.exit(wrapper.run(program, lambda _: command, wanted, timeout))
+    sys.exit(wrapper.run(wrapper.program_of(command), lambda _: command, wanted, timeout))

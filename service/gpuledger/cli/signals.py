@@ -2,9 +2,7 @@
 
 import os
 import signal
-import subprocess
 from contextlib import suppress
-from pathlib import Path
 
 PASSED_ON = {
     signal.SIGHUP,
@@ -48,13 +46,14 @@ class _Bystander:
     """
 
     def __init__(self) -> None:
-        self._process: subprocess.Popen[bytes] | None = None
+        self._pid = self._input = 0
         self._collected = 0
         self._summon()
 
     def also_got(self, number: int) -> bool:
-        if self._process:
-            status = Path(f"/proc/{self._process.pid}/status").read_text()
+        if self._pid:
+            with open(f"/proc/{self._pid}/status") as file:
+                status = file.read()
             if pending := int(status.partition("ShdPnd:")[2].split()[0], 16):
                 self._collected |= pending
                 self._summon()  # only a new one starts with none pending
@@ -64,18 +63,21 @@ class _Bystander:
         return bool(got)
 
     def dismiss(self) -> None:
-        if self._process:
-            self._process.kill()
-            self._process.communicate()
-            self._process = None
+        if self._pid:
+            os.kill(self._pid, signal.SIGKILL)
+            os.waitpid(self._pid, 0)
+            os.close(self._input)
+            self._pid = 0
 
     def _summon(self) -> None:
+        """It reads a pipe that only we can write, and so ends if we are killed."""
         self.dismiss()
+        theirs, self._input = os.pipe()
+        quiet = [(os.POSIX_SPAWN_OPEN, stream, os.devnull, os.O_WRONLY, 0) for stream in (1, 2)]
         with suppress(OSError):  # without it, a signal to the group merely arrives twice
-            quiet = subprocess.DEVNULL
-            self._process = subprocess.Popen(
-                ["/bin/cat"], stdin=subprocess.PIPE, stdout=quiet, stderr=quiet
-            )
+            streams = [(os.POSIX_SPAWN_DUP2, theirs, 0), *quiet]
+            self._pid = os.posix_spawn("/bin/cat", ["cat"], {}, file_actions=streams)
+        os.close(theirs)
 
 
 def _stop_with(child: int) -> None:

@@ -6,10 +6,14 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from math import inf
 
+import msgspec
+
+from gpuledger.cli.advice import with_advice
+from gpuledger.cli.agent_line import Failed
 from gpuledger.client.blocking import Client
-from gpuledger.client.endpoint import route
+from gpuledger.client.endpoint import Endpoint, route
 from gpuledger.client.errors import CallFailed
-from gpuledger.core.errors import Conflict, NoRoom
+from gpuledger.core.errors import Conflict, NoRoom, Refusal
 from gpuledger.core.requests import ReleaseRequest
 from gpuledger.core.sharing_views import Why
 from gpuledger.core.times import show_duration
@@ -37,6 +41,15 @@ def until_granted(client: Client, claim: ClaimView, timeout: float | None, tell:
         why = ": ".join(filter(None, [claim.release_reason, claim.note]))
         raise Conflict(f"claim {claim.id} ended while it waited ({why})")
     return claim
+
+
+def through_agent(agent: str, queued: object, timeout: float | None, tell: Tell) -> str:
+    """The same for `run`, in its terms. Returns the claim's id."""
+    client = Client(Endpoint(socket=agent))
+    try:
+        return until_granted(client, msgspec.convert(queued, ClaimView), timeout, tell).id
+    except (CallFailed, Refusal) as error:
+        raise Failed(with_advice(error)) from None
 
 
 def _wait(client: Client, claim: ClaimView, timeout: float | None, tell: Tell) -> ClaimView:

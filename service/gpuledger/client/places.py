@@ -6,11 +6,12 @@ import socket
 from contextlib import suppress
 from pathlib import Path
 
+from gpuledger.core import addresses
 from gpuledger.core.errors import Invalid
 
 DEFAULT_LISTEN = "127.0.0.1:7420"
 DEFAULT_URL = f"http://{DEFAULT_LISTEN}"
-SYSTEM_SOCKET = Path("/run/gpuledger/agent.sock")
+SYSTEM_SOCKET = Path(addresses.SYSTEM_SOCKET)
 
 
 def default_data_dir() -> Path:
