@@ -14,8 +14,8 @@ from statistics import median
 from time import perf_counter
 from urllib.request import Request, urlopen
 
-from benchmarks import throughput
 from benchmarks.bench_ledger import BenchLedger
+from benchmarks.load import durable_load
 from gpuledger.core.events import ClaimReleased
 from gpuledger.core.requests import ClaimRequest
 from gpuledger.server.metrics.meters import Meters
@@ -100,9 +100,7 @@ def main():
             send_readings(service)
             for (path, connections), results in rounds.items():
                 with watching(service, path):
-                    results.append(
-                        throughput.durable_load(service, token, connections, given.seconds)
-                    )
+                    results.append(durable_load(service, token, connections, given.seconds))
 
     def figure(path, connections, name):
         return median(getattr(result, name) for result in rounds[path, connections])

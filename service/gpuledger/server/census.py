@@ -26,6 +26,11 @@ def card(state: State, node: Node, gpu: Gpu) -> Card:
     return Card(view, [state.claims[id_] for id_ in view.claims], view.usage if is_fresh else None)
 
 
+def sliced(node: Node) -> set[str]:
+    """The cards that are offered as MIG slices. They are withheld by design, and not faulty."""
+    return {gpu.parent for gpu in node.gpus if gpu.parent}
+
+
 async def take(state: State, pace: Pace) -> list[tuple[Node, list[Card]]]:
     """By name. Each node is seen at one instant, and claims go on from one node to the next."""
     return [

@@ -80,6 +80,14 @@ async def test_the_snapshot_has_mesoss_names_and_a_ratio_for_percent(quick_api):
     }
 
 
+async def test_a_card_in_slices_counts_as_those_and_is_no_fault(quick_api):
+    card = {"uuid": "GPU-a", "minor": 0, "problem": "MIG is on"}
+    slices = [{"uuid": f"MIG-{n}", "minor": 0, "parent": "GPU-a"} for n in range(2)]
+    await quick_api.node(gpus=[card, *slices, {"uuid": "GPU-b", "minor": 1, "problem": "lost"}])
+    assert await series(quick_api, "gpus_faulted") == {(): 1}
+    assert (await quick_api.get("/metrics/snapshot"))["master/gpus_total"] == 3
+
+
 @pytest.mark.needs("promtool")
 async def test_promtool_passes_the_metrics_and_all_that_is_shipped_to_read_them(
     quick_api, tmp_path

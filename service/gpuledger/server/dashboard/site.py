@@ -79,10 +79,10 @@ class Site:
         return self._sessions.caller(request.cookies.get(_cookie_name(request), ""), writer)
 
     async def _welcome(self, request: web.Request) -> web.Response:
+        writer = self._leader.term().writer  # first: a follower sends the visitor on
         if "code" not in request.query:
             return await _sign_in_form(request)
-        writer = self._leader.term().writer  # first, so that an outage does not use the link up
-        await writer.settled()
+        await writer.settled()  # an outage must not use the link up
         try:
             return self._admit(request, self._links.redeem(request.query["code"]), writer)
         except Unauthenticated as error:
@@ -95,7 +95,7 @@ class Site:
         _refuse_other_sites(request)
         try:
             token = str((await request.post()).get("token", ""))
-        except (ValueError, LookupError, web.HTTPRequestEntityTooLarge):
+        except (ValueError, LookupError, web.RequestPayloadError, web.HTTPRequestEntityTooLarge):
             raise Malformed("that is not the sign-in form") from None
         writer = self._leader.term().writer
         try:

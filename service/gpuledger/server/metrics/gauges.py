@@ -86,10 +86,11 @@ async def exposition(writer: Writer, pace: Pace) -> list[bytearray]:
 
 
 def _troubles(node: Node, cards: list[Card]) -> dict[str, int]:
+    faulted = {gpu.uuid for gpu in node.gpus if gpu.problem} - census.sliced(node)
     return {
         "nodes_silent": int(node.silent_since is not None),
         "claims_stuck": len({claim.id for card in cards for claim in card.holders if claim.stuck}),
-        "gpus_faulted": sum(gpu.problem is not None for gpu in node.gpus),
+        "gpus_faulted": len(faulted),
         "gpus_used_without_claim": len({user.gpu for user in node.outsiders if user.unclaimed}),
     }
 

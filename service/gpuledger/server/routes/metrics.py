@@ -6,6 +6,7 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 
 from gpuledger.core.fields import WHOLE
 from gpuledger.core.resources import amount_of
+from gpuledger.server import census
 from gpuledger.server.metrics import gauges
 from gpuledger.server.pacing import PACE
 from gpuledger.server.routing import Call, Routes
@@ -35,8 +36,7 @@ async def get_snapshot(call: Call) -> dict[str, float]:
     """
     state, total, used = call.state, Counter[str](), Counter[str]()
     async for node in call.request.app[PACE](list(state.nodes.values())):
-        sliced = {gpu.parent for gpu in node.gpus}  # such a card is counted by its slices
-        total["gpus"] += WHOLE * sum(gpu.uuid not in sliced for gpu in node.gpus)
+        total["gpus"] += WHOLE * len({gpu.uuid for gpu in node.gpus} - census.sliced(node))
         used["gpus"] += sum(claim.gpu_milli for claim in state.claims_on(node.name))
         taken = state.booked_on(node.name).taken()
         for name in SCALARS:

@@ -77,6 +77,7 @@ class Totals:
     def add(self, node: Node, cards: list[Card]) -> None:
         if is_closed := bool(node.silent_since or node.cordon):
             self.closed_nodes.append(node)
+        sliced = census.sliced(node)
         for card in cards:
             look = look_of(card)
             self.looks[look] += 1
@@ -84,7 +85,7 @@ class Totals:
             self.simulated += card.gpu.simulated
             # That another scheduler hands out a GPU needs nobody's attention.
             is_theirs = node.scheduler and card.gpu.reason == node.why_not_ours
-            if look == "withheld" and not (is_closed or is_theirs):
+            if look == "withheld" and not (is_closed or is_theirs or card.gpu.uuid in sliced):
                 self.withheld.append(card)
             for claim in card.holders:
                 self.held.add(card, claim)

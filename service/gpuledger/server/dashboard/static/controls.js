@@ -61,10 +61,11 @@ addEventListener("pointermove", (event) => {
     left: `${Math.min(from, event.clientX)}px`,
     width: `${Math.abs(event.clientX - from)}px`,
   });
-  cursorLabel.textContent = new Date(secondsAt(plot, event.clientX) * 1000).toLocaleString("en-GB", {
+  const times = [from, event.clientX].sort((a, b) => a - b).map((x) => secondsAt(plot, x) * 1000);
+  cursorLabel.textContent = new Intl.DateTimeFormat("en-GB", {
     timeZone: document.querySelector("main").dataset.zone,
     weekday: "short", day: "numeric", month: "short", hour: "2-digit", minute: "2-digit",
-  });
+  }).formatRange(...times);
 });
 
 addEventListener("click", (event) => {

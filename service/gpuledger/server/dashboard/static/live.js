@@ -52,8 +52,10 @@ function report(state, trouble) {
   if (pulse.textContent !== word) pulse.textContent = word;
   pulse.className = word.toLowerCase();
   banner.hidden = word !== "Stale";
-  const time = readAt.toLocaleTimeString("en-GB", { timeZone: main.dataset.zone });
-  const text = trouble ? `This is how things stood at ${time}. ${trouble}` : "";
+  const time = readAt.toLocaleString("en-GB", {
+    timeZone: main.dataset.zone, dateStyle: "medium", timeStyle: "medium",
+  });
+  const text = trouble ? `This is how things stood on ${time}. ${trouble}` : "";
   if (banner.textContent !== text) banner.textContent = text;
 }
 
