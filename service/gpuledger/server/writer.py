@@ -26,6 +26,7 @@ from gpuledger.server.metrics.meters import Meters
 from gpuledger.store.database import Appender, Unavailable
 
 MAX_PENDING = 20_000
+FULL_BATCH, GATHERING_TURNS = 32, 6
 MOVES_AT_ONCE = 32
 IDLE_CHECK_SECONDS = 0.5
 
@@ -127,6 +128,7 @@ class Writer:
             while not self._failure:
                 if not (self._pending or self._waiters):
                     await self._sleep()
+                await self._gather()
                 await self._round()
             raise Unavailable(self._failure)
         except Unavailable as error:
@@ -143,6 +145,13 @@ class Writer:
         self._in_flight, self._waiters, self._pending = [], [], []
         self._wake()
         self.changes.close()
+
+    async def _gather(self) -> None:
+        """Under load, let the requests that are half way in join the batch. It never idles."""
+        for _ in range(GATHERING_TURNS if len(self._in_flight) > 1 else 0):
+            if len(self._waiters) >= FULL_BATCH:
+                return
+            await asyncio.sleep(0)
 
     async def _round(self) -> None:
         batch, self._pending = self._pending, []
