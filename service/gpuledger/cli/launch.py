@@ -1,7 +1,6 @@
 """Running the service, the agent, or both in one process, until a signal ends it."""
 
 import asyncio
-import gc
 import logging
 import resource
 import signal
@@ -31,8 +30,6 @@ def run(start: Starter, settings: Settings) -> None:
     # Every agent's long poll, every task and every waiting `run` costs a descriptor.
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-    # At its default, the collector walks the requests in flight dozens of times a second.
-    gc.set_threshold(50_000)
     try:
         uvloop.run(_until_signalled(start, settings))
     except CannotStart as error:

@@ -16,7 +16,7 @@ from gpuledger.client import places
 from gpuledger.client.endpoint import Endpoint
 from gpuledger.core.errors import BadLog
 from gpuledger.core.records import FIRST_ADMIN, Caller
-from gpuledger.server import app, auth
+from gpuledger.server import app, auth, collector
 from gpuledger.server.dashboard.sessions import OneTimeLinks
 from gpuledger.server.leader import Leader
 from gpuledger.store.connect import database_at
@@ -39,6 +39,7 @@ async def start(
     stack: AsyncExitStack, settings: dict[str, Any], agent: Caller | None = None
 ) -> Service:
     stack.push(_explain_failure)
+    stack.callback(asyncio.create_task(collector.keep_collecting()).cancel)
     tls = _tls(settings)
     database = database_at(settings["database"], settings["data_dir"])
     stack.push_async_callback(database.close)
