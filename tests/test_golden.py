@@ -6,21 +6,35 @@ from pathlib import Path
 
 import pytest
 
-from gpuledger.core import export
+from gpuledger.core import chain, export
 from gpuledger.core.audit import Audit
+from gpuledger.core.events import FACTS
 from tests.support.api import Api
 from tests.support.databases import load
 from tests.support.ledger import T0
 
 GOLDEN = Path(__file__).with_name("golden")
 EXPORT = (GOLDEN / "v1.jsonl").read_bytes()
-CHECKPOINT = "38:e0256496b3d4a6175c76c2ccda7a4631ee819242082beade756ae3f232a321c7"
+CHECKPOINTS = {
+    "v1.jsonl": "38:e0256496b3d4a6175c76c2ccda7a4631ee819242082beade756ae3f232a321c7",
+    "v1-sharing.jsonl": "31:03c3ae69554fcf7243597b22d680212a996c44ec14650e022d4d71a6f139d177",
+}
 
 
-def test_the_golden_log_verifies():
+def entries_of(name):
+    return list(export.read((GOLDEN / name).read_bytes().splitlines()))
+
+
+@pytest.mark.parametrize("name", CHECKPOINTS)
+def test_a_golden_log_verifies(name):
     audit = Audit()
-    audit.take(list(export.read(EXPORT.splitlines())))
-    assert export.show_checkpoint(audit.finish()) == CHECKPOINT
+    audit.take(entries_of(name))
+    assert export.show_checkpoint(audit.finish()) == CHECKPOINTS[name]
+
+
+def test_each_type_of_event_is_in_a_golden_log():
+    kept = {chain.envelope(entry).type for name in CHECKPOINTS for entry in entries_of(name)}
+    assert kept == {fact.type for fact in FACTS}
 
 
 @pytest.mark.parametrize("source", ["the SQLite file", "the export, on Postgres"])
@@ -29,7 +43,7 @@ async def test_the_golden_ledger_gives_the_same_answers(request, tmp_path, sourc
         url = f"sqlite:///{shutil.copy(GOLDEN / 'v1.sqlite', tmp_path)}"
     else:
         url = request.getfixturevalue("cluster").create_database()
-        await load(url, list(export.read(EXPORT.splitlines())))
+        await load(url, entries_of("v1.jsonl"))
     async with Api(url) as api:
         assert (await api.get("/v1/audit/export")).startswith(EXPORT)
         fleet = await api.ok("GET", "/v1/status", token="golden-alice")
@@ -53,3 +67,16 @@ async def test_the_golden_ledger_gives_the_same_answers(request, tmp_path, sourc
             "train",
             1,
         )
+
+
+async def test_the_golden_queue_and_its_usage_open_too(tmp_path):
+    await load(url := f"sqlite:///{tmp_path}/ledger.db", entries_of("v1-sharing.jsonl"))
+    async with Api(url) as api:
+        queue = await api.get("/v1/queue")
+        assert [claim["task"] for claim in queue["claims"]] == ["big"]
+        rows = (await api.get("/v1/usage", to=(T0 + timedelta(hours=3)).isoformat()))["rows"]
+        assert {row["owner"]: row["gpu_hours"] for row in rows} == {
+            "alice": 8,
+            "bob": 10,
+            "carol": 3,
+        }
