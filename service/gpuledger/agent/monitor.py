@@ -67,6 +67,7 @@ class Monitor:
         self._lease_totals: dict[str, Totals] = {}
         self._conduct: dict[str, Conduct] = {}
         self._looking: asyncio.Task[None] | None = None
+        self._seen: object = None
 
     async def start(self) -> None:
         if self._hardware.has_looked:
@@ -117,14 +118,15 @@ class Monitor:
         await asyncio.shield(self._looking)
 
     async def _survey(self) -> None:
-        before = self.outside, self._hardware.inventory, set(self._latest)
         if await self._hardware.refresh():
             # One that has ended since the survey looks untraceable too, but not in the next.
             if self._newly_untraceable() and not await self._hardware.refresh():
                 return
             await self._attribute()
             self._measure()
-        if before != (self.outside, self._hardware.inventory, set(self._latest)):
+        # Against the last look's end, not this one's start: hooks change the inventory in between.
+        if (seen := (self.outside, self._hardware.inventory, set(self._latest))) != self._seen:
+            self._seen = seen
             self.news.set()
 
     def _newly_untraceable(self) -> bool:
