@@ -44,4 +44,16 @@ def test_the_checker_sees_a_double_grant_a_stale_read_and_a_killed_task():
     task = {"claim": claim.id, "gpu": "GPU-n1-0", "began": 1, "ended": 2, "status": 137}
     told = Told(reads=[(3, {"position": 2, "hash": ledger.fold.head.hash.hex()})], tasks=[task])
     kinds = {violation.partition(":")[0] for violation in checker.violations(lines, told)}
-    assert kinds == {"twice", "leaked", "stale", "killed"}
+    assert kinds == {"twice", "leaked", "stale", "killed", "unheld"}
+
+
+@pytest.mark.parametrize(("ran_for", "violations"), [(59, 0), (61, 1)])
+def test_the_checker_sees_a_release_under_a_task_that_still_runs(ran_for, violations):
+    ledger = Ledger()
+    ledger.node("n1", 1)
+    claim, began = ledger.reserve(gpus=1, duration=600), ledger.now.timestamp()
+    ledger.wait(seconds=60)
+    ledger.release(claim)
+    task = {"claim": claim.id, "gpu": "GPU-n1-0", "began": began, "ended": began + ran_for}
+    told = Told(tasks=[task | {"status": 7}])
+    assert len(checker.violations(export.write(ledger.entries).splitlines(), told)) == violations

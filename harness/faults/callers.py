@@ -1,10 +1,12 @@
 """Users of the site, who write down all that they are told."""
 
+import json
 import secrets
 import subprocess
 import time
-from contextlib import suppress
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field
+from http.client import HTTPConnection, HTTPException
 
 from gpuledger.client.blocking import Client
 from gpuledger.client.endpoint import Endpoint
@@ -20,6 +22,7 @@ class Told:
     claims: list = field(default_factory=list)  # (idempotency key, the claim as it was shown)
     reads: list = field(default_factory=list)  # (a position acknowledged before, the checkpoint)
     tasks: list = field(default_factory=list)  # {claim, gpu, began, ended, status}
+    surprises: list = field(default_factory=list)  # what no fault excuses
     newest: int = 0
 
 
@@ -33,6 +36,8 @@ def claim_over_rest(site, token, told, chance, stopping):
                 claim = client.call("POST", path, dict, body, {"Idempotency-Key": key})
             except CallFailed as error:
                 if not error.is_passing:
+                    if error.status != 409:  # no room, or it has yet to leave the queue
+                        told.surprises.append(f"refused: {path}: {error}")
                     return None
                 time.sleep(0.1)
             else:
@@ -50,12 +55,22 @@ def claim_over_rest(site, token, told, chance, stopping):
 
 
 def read_from(service, told, stopping):
-    """From this one alone, and patiently, so that it is asked at the moment when it wakes."""
-    client = Client(Endpoint(service.url, service.token), 20)
     while not stopping.wait(0.1):
-        with suppress(CallFailed):
-            known = told.newest
-            told.reads.append((known, client.get("/v1/audit/checkpoint", dict)))
+        with reading_from(service, told):
+            pass
+
+
+@contextmanager
+def reading_from(service, told):
+    """Ask this one alone, and take its answer after the block, in which it may wake."""
+    known, token = told.newest, {"Authorization": f"Bearer {service.token}"}
+    with closing(HTTPConnection(service.url.removeprefix("http://"), timeout=20)) as connection:
+        with suppress(OSError):
+            connection.request("GET", "/v1/audit/checkpoint", headers=token)
+        yield
+        with suppress(OSError, HTTPException):
+            if connection.sock and (response := connection.getresponse()).status == 200:
+                told.reads.append((known, json.load(response)))
 
 
 def run_tasks(agent, told, lasting, stopping):
@@ -71,3 +86,5 @@ def run_tasks(agent, told, lasting, stopping):
                 claim, gpu, began = started
                 times = {"began": float(began), "ended": float(ended or "inf")}
                 told.tasks.append({"claim": claim, "gpu": gpu, "status": run.returncode, **times})
+            elif run.wait() != 125:  # with which it says that nothing was started
+                told.surprises.append(f"killed: a task ended with {run.returncode} as it began")

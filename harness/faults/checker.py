@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections import Counter, defaultdict
+from datetime import datetime
 from itertools import pairwise
 
 
@@ -15,12 +16,16 @@ def violations(export, told):
         hashes.append(previous.hex())
         if (row["hash"], events[-1]["position"]) != (hashes[-1], len(events) - 1):
             return [f"broken: the chain, at {len(events) - 1}"]
-    grants = {e["data"]["claim"]: e["data"] for e in events[1:] if e["type"] == "claim.reserved"}
+    grants, releases = (
+        {event["data"]["claim"]: event for event in events[1:] if event["type"] == type_}
+        for type_ in ("claim.reserved", "claim.released")
+    )
     return [
+        *told.surprises,
         *_in_the_log(events[1:]),
         *_of_claims(told.claims, events, grants),
         *_of_reads(told.reads, hashes),
-        *_of_tasks(told.tasks, grants),
+        *_of_tasks(told.tasks, grants, releases),
     ]
 
 
@@ -43,13 +48,16 @@ def _in_the_log(events):
 
 
 def _of_claims(claims, events, grants):
-    for _, claim in claims:
+    by_key = {}
+    for key, claim in claims:
+        if by_key.setdefault(key, claim["id"]) != claim["id"]:
+            yield f"twice: the key {key} was answered with two claims"
         event = events[claim["position"]] if claim["position"] < len(events) else None
         kind = event and event["type"].removeprefix("claim.")
         state = {"cancelled": "released", "promoted": "queued"}.get(kind, kind)
         if (event and event["data"].get("claim"), state) != (claim["id"], claim["state"]):
             yield f"lost: claim {claim['id']} was {claim['state']} at {claim['position']}"
-        elif claim["gpus"] and _uuids(claim) != _uuids(grants[claim["id"]]):
+        elif claim["gpus"] and _uuids(claim) != _uuids(grants[claim["id"]]["data"]):
             yield f"lost: claim {claim['id']} was told of other GPUs"
 
 
@@ -61,14 +69,17 @@ def _of_reads(reads, hashes):
             yield f"stale: a read showed {shown['position']}, after {known} was acknowledged"
 
 
-def _of_tasks(tasks, grants):
+def _of_tasks(tasks, grants, releases):
     on_gpu = defaultdict(list)
     for task in sorted(tasks, key=lambda task: task["began"]):
         on_gpu[task["gpu"]].append(task)
         if task["status"] != 7:
             yield f"killed: the task of claim {task['claim']} ended with {task['status']}"
-        if task["claim"] not in grants or _uuids(grants[task["claim"]]) != [task["gpu"]]:
+        grant, release = grants.get(task["claim"]), releases.get(task["claim"])
+        if not grant or _uuids(grant["data"]) != [task["gpu"]]:
             yield f"lost: the task of claim {task['claim']} ran on {task['gpu']}"
+        elif task["began"] < _time(grant) or (release and _time(release) < task["ended"]):
+            yield f"unheld: the task of claim {task['claim']} ran while its GPU was on offer"
     for earlier, later in (pair for here in on_gpu.values() for pair in pairwise(here)):
         if later["began"] < earlier["ended"]:
             yield f"twice: claims {earlier['claim']} and {later['claim']} ran on one GPU at once"
@@ -76,3 +87,7 @@ def _of_tasks(tasks, grants):
 
 def _uuids(claim):
     return [gpu["uuid"] for gpu in claim["gpus"]]
+
+
+def _time(event):
+    return datetime.fromisoformat(event["time"]).timestamp()

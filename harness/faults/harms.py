@@ -1,4 +1,4 @@
-"""The faults. Each lasts as long as its block."""
+"""The faults. Each lasts as long as its block, and gives it True if it has missed its mark."""
 
 import os
 import signal
@@ -40,9 +40,9 @@ def cut_off(daemon):
 def commit_unanswered(service):
     (wire,) = service.wires
     wire.drop_after(b'"type":"claim.')
-    wire.dropped.wait(5)
+    has_missed = not wire.dropped.wait(5)
     wire.mend()
-    yield
+    yield has_missed
 
 
 @contextmanager

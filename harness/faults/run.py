@@ -5,7 +5,7 @@ import threading
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import NamedTuple
 
 from gpuledger.client.errors import CallFailed
@@ -72,7 +72,9 @@ def run(site, seed, faults):
                 pool.submit(_inflict, site, told, [f for f in faults if f in kinds], _from(chance))
                 for kinds in (ON_SERVICES, ON_AGENTS, ON_POSTGRES)
             ]
-            died = [each for stream in streams for each in stream.result()]
+            for stream in streams:
+                stream.result()
+            _revive([*site.services, *site.agents], told)
         finally:
             stopping.set()
         for job in working:
@@ -80,30 +82,38 @@ def run(site, seed, faults):
     with suppress(TimeoutError):  # a claim whose asker died with its agent takes a minute to end
         until(lambda: site.leader() and not _held(site), "the last release", LAST_RELEASE_SECONDS)
     export = list(site.admin.lines("/v1/audit/export", 2**23))
-    return Outcome(Counter(faults), told, len(export), died + checker.violations(export, told))
+    return Outcome(Counter(faults), told, len(export), checker.violations(export, told))
 
 
 def _inflict(site, told, faults, chance):
-    died = []
     for fault in faults:
-        _, seconds, harm = EVERY[fault]
-        if fault in ON_POSTGRES:
-            time.sleep(chance.uniform(0, 3))
-            target, ours = site, []
-        elif fault in ON_AGENTS:
-            time.sleep(chance.uniform(0, 3))
-            target, ours = chance.choice(site.agents), site.agents
-        else:
-            target, ours = until(site.leader, "a leader", 90), site.services
-        with harm(target):
-            time.sleep(seconds * (chance.uniform(0.2, 1) if seconds < 5 else 1))
+        while _try(site, told, fault, chance):
+            pass
         since = len(told.claims)
         until(lambda since=since: len(told.claims) > since + 8, f"work to go on after {fault}", 90)
-        for daemon in ours:
-            if daemon.process.poll() is not None:
-                died.append(f"died: {daemon.log.read_text()[-500:]}")
-                daemon.start(wait=False)
-    return died
+        if fault not in ON_POSTGRES:  # each stream sees to its own, which the others never kill
+            _revive(site.agents if fault in ON_AGENTS else site.services, told)
+
+
+def _try(site, told, fault, chance):
+    _, seconds, harm = EVERY[fault]
+    if fault in ON_SERVICES:
+        target = until(site.leader, "a leader", 90)
+    else:
+        time.sleep(chance.uniform(0, 3))
+        target = chance.choice(site.agents) if fault in ON_AGENTS else site
+    with ExitStack() as afterwards, harm(target) as has_missed:
+        time.sleep(seconds * (chance.uniform(0.2, 1) if seconds < 5 else 1))
+        if fault in ON_SERVICES:  # by now another may lead, and have told callers more
+            afterwards.enter_context(callers.reading_from(target, told))
+    return has_missed
+
+
+def _revive(daemons, told):
+    for daemon in daemons:
+        if daemon.process.poll() is not None:
+            told.surprises.append(f"died: {daemon.log.read_text()[-500:]}")
+            daemon.start(wait=False)
 
 
 def _held(site):
