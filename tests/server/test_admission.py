@@ -1,8 +1,11 @@
 import asyncio
+import time
 from contextlib import AsyncExitStack
 
 import pytest
 
+from gpuledger.core.commands import Expire, Reserve
+from gpuledger.core.records import SYSTEM
 from gpuledger.server import admission, writer
 from tests.support.api import eventually
 from tests.support.gate import Gate
@@ -82,5 +85,63 @@ async def test_what_the_database_cannot_keep_up_with_is_refused_at_once(api, mon
     more = [asyncio.create_task(api.call("POST", "/v1/claims", {"gpus": 0})) for _ in range(3)]
     (refused,), _ = await asyncio.wait(more, timeout=30, return_when=asyncio.FIRST_COMPLETED)
     assert refused.result().status == 503
+    api.leader.term().writer.submit(Expire(SYSTEM))  # a refusal of this would end the term
     gate.open.set()
     await asyncio.gather(first, *more)
+
+
+async def test_a_flood_of_slow_decisions_lets_the_writer_and_other_callers_in(api, monkeypatch):
+    tokens = {name: await api.token(name) for name in ("flood", "alice")}
+    decided, flooding = [], asyncio.Event()
+
+    def slowly(state, command, now, decide=writer.decide):
+        if isinstance(command, Reserve):
+            time.sleep(admission.LONG_PASS_SECONDS)
+            decided.append(command.caller.name)
+            flooding.set()
+        return decide(state, command, now)
+
+    monkeypatch.setattr(writer, "decide", slowly)
+    gate = Gate(api)
+    gate.open.set()
+    flood = asyncio.gather(*(api.claim(tokens["flood"], gpus=0) for _ in range(50)))
+    await flooding.wait()
+    await api.claim(tokens["alice"])
+    await flood
+    assert decided.index("alice") < 25
+    assert gate.batches[0] < 25
+
+
+async def test_an_agent_gains_nothing_by_making_up_logins(api, monkeypatch):
+    monkeypatch.setattr(admission, "MAX_IN_LINE", 0)
+    agent, gate = await api.token("n1", "agent", node="n1"), Gate(api)
+    write = asyncio.create_task(api.claim())
+    await gate.reached.wait()
+    asked = [
+        asyncio.create_task(api.call("GET", "/v1/gpus", None, agent, {"GPULedger-User": f"u{n}"}))
+        for n in range(20)
+    ]
+    await eventually(lambda: asyncio.sleep(0, sum(each.done() for each in asked) == 4))
+    gate.open.set()
+    assert sum(map(is_busy, await asyncio.gather(*asked))) == 4
+    await write
+
+
+async def test_a_token_that_is_revoked_before_its_body_comes_does_nothing(api):
+    boss, revoked = await api.token("boss", "admin"), asyncio.Event()
+    body = b'{"name": "heir", "role": "admin"}'
+
+    async def late():
+        yield body[:1]
+        await revoked.wait()
+        yield body[1:]
+
+    headers = {"Authorization": f"Bearer {boss}", "Content-Length": str(len(body))}
+    asking = asyncio.create_task(
+        api.session.post(f"{api.url}/v1/tokens", data=late(), headers=headers)
+    )
+    await under_way(api, 1)
+    await api.ok("DELETE", "/v1/tokens/boss")
+    revoked.set()
+    async with await asking as response:
+        assert response.status == 401

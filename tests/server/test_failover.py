@@ -62,12 +62,22 @@ def test_a_frozen_leader_is_deposed_and_on_waking_neither_writes_nor_shows_its_v
     leader, follower = pair
     with ExitStack() as stack:
         with harms.frozen(leader):
-            with gpuledger.Client(f"{leader.url},{follower.url}", leader.token).claim(gpus=4):
-                pass
+            machine.cli("run", "--gpus", "4", "true")
             stale = stack.enter_context(asking(leader, "/v1/assignments"))
         assert stale.getresponse().status in (307, 503)
     until(lambda: answer(leader, "/v1/gpus").getheader("Location") == f"{follower.url}/v1/gpus")
     assert "is whole" in machine.as_admin("audit", "verify").stdout
+
+
+def test_a_follower_outlasts_a_database_that_is_dropped_for_a_restore(cluster, pair):
+    leader, follower = pair
+    until(lambda: answer(follower, "/v1/gpus").status == 307)
+    name = cluster.sql(leader.database, "SELECT current_database()")
+    cluster.sql(cluster.url("postgres"), f"DROP DATABASE {name} WITH (FORCE)")
+    until(lambda: "does not exist" in follower.log.read_text())
+    leader.kill()
+    cluster.create_database(name)
+    until(follower.leads)
 
 
 @pytest.mark.needs("postgres")

@@ -1,15 +1,19 @@
 """The calls that the agent makes to the service."""
 
+import secrets
 from contextlib import suppress
+from typing import TypeVar
 from urllib.parse import quote
 
 from gpuledger.client.asynchronous import AsyncClient
 from gpuledger.client.endpoint import Endpoint, route
-from gpuledger.client.errors import Refused
+from gpuledger.client.errors import CallFailed, Refused
 from gpuledger.core import requests as rq
 from gpuledger.core.errors import Conflict, NotFound
-from gpuledger.core.protocol import NODE_HEADER, USER_HEADER
+from gpuledger.core.protocol import KEY_HEADER, NODE_HEADER, USER_HEADER
 from gpuledger.core.views import Assignments, ClaimView, Pulse, TaskView
+
+T = TypeVar("T")
 
 _NOTES: dict[type[rq.Body], str] = {
     rq.CommandReport: "commands",
@@ -23,6 +27,7 @@ class Service:
         self.node = node
         # The header makes even an admin's token no more than this node's agent.
         self.client = AsyncClient(endpoint, {NODE_HEADER: node})
+        self._can_fail_over = endpoint.whereabouts.has_several
 
     async def report(self, report: rq.Report) -> Pulse:
         path = route("/v1/nodes/{}/report", self.node)
@@ -44,30 +49,33 @@ class Service:
 
     async def reserve(self, request: rq.ClaimRequest, login: str) -> ClaimView:
         headers = acting_as(login)
-        return await self.client.call("POST", "/v1/claims", ClaimView, request, headers=headers)
+        if self._can_fail_over:
+            headers[KEY_HEADER] = secrets.token_hex(12)
+        return await self._insist("POST", "/v1/claims", ClaimView, request, headers)
 
-    async def claim_here(self, name: str) -> ClaimView:
+    async def claim_here(self, name: str, login: str) -> ClaimView:
         """The claim with this id, or else this task's one live claim on this node."""
+
+        async def get(path: str, reply: type[T]) -> T:
+            return await self._insist("GET", path, reply, None, acting_as(login))  # on their share
+
         try:
-            return await self.client.call("GET", route("/v1/claims/{}", name), ClaimView)
+            return await get(route("/v1/claims/{}", name), ClaimView)
         except Refused as error:
             if error.status != 404:
                 raise
-        here = await self.client.call("GET", route("/v1/assignments", node=self.node), Assignments)
+        here = await get(route("/v1/assignments", node=self.node), Assignments)
         match [claim for claim in here.claims if claim.task == name]:
             case [claim]:
                 return claim
-            case []:
-                with suppress(
-                    Refused
-                ):  # it waits, has ended or is elsewhere, as the caller will say
-                    task = await self.client.call("GET", route("/v1/tasks/{}", name), TaskView)
-                    return task.claims[-1]
+            case []:  # it waits, has ended or is elsewhere, as the caller will say
+                with suppress(Refused):
+                    return (await get(route("/v1/tasks/{}", name), TaskView)).claims[-1]
                 raise NotFound(f"there is no claim {name}, nor such a task on node {self.node}")
         raise Conflict(f"task {name} has several claims on node {self.node}; give one's id")
 
     async def assign(self, claim: str, request: rq.AssignRequest) -> ClaimView:
-        return await self._tell(claim, "assign", request)
+        return await self._insist("POST", route("/v1/claims/{}/assign", claim), ClaimView, request)
 
     async def note(
         self, claim: str, report: rq.CommandReport | rq.ContainerReport | rq.IncidentReport
@@ -85,6 +93,22 @@ class Service:
         return await self.client.call(
             "POST", route("/v1/claims/{}/{}", claim, action), ClaimView, body
         )
+
+    async def _insist(
+        self,
+        method: str,
+        path: str,
+        reply: type[T],
+        body: rq.Body | None,
+        headers: dict[str, str] | None = None,
+    ) -> T:
+        """For a call that a user waits on, and that is harmless to repeat: ride out a takeover."""
+        try:
+            return await self.client.call(method, path, reply, body, headers=headers)
+        except CallFailed as error:
+            if not (error.is_passing and self._can_fail_over):
+                raise
+        return await self.client.call(method, path, reply, body, headers=headers)
 
 
 def acting_as(login: str) -> dict[str, str]:

@@ -87,7 +87,7 @@ class Supervisor:
 
     async def start(self, peer: Peer, start: Start) -> Started:
         self._refuse_nesting(peer.process)
-        claim = await self._service.claim_here(start.claim)
+        claim = await self._service.claim_here(start.claim, peer.login)
         self._check_joining(claim, peer.login)
         root, pen = await self._plan_pen(claim) if start.container else (self._root, None)
         async with self._turns.setdefault(claim.id, asyncio.Lock()):

@@ -26,9 +26,8 @@ class AsyncClient:
             if endpoint.socket
             else aiohttp.TCPConnector(limit=0, ssl=endpoint.tls() or True)
         )
-        self._session = aiohttp.ClientSession(
-            connector=connector, headers={**endpoint.headers, **(headers or {})}
-        )
+        self._session = aiohttp.ClientSession(connector=connector)
+        self._headers = {**endpoint.headers, **(headers or {})}  # a probe goes without them
 
     async def close(self) -> None:
         await self._session.close()
@@ -56,7 +55,7 @@ class AsyncClient:
         timeout: float,
     ) -> AsyncIterator[aiohttp.ClientResponse]:
         """It is sent again only if it is certain that nobody acted on it."""
-        whereabouts = self.endpoint.whereabouts
+        whereabouts, headers = self.endpoint.whereabouts, {**self._headers, **(headers or {})}
         for _ in range(MAX_HOPS):
             url = whereabouts.leader or await self._find_leader(timeout)
             try:

@@ -1,5 +1,6 @@
 """Which of a service's URLs to call."""
 
+from ipaddress import ip_address
 from urllib.parse import urlsplit
 
 PROBE_SECONDS = 1.5  # a frozen service accepts a connection, and then says nothing
@@ -17,27 +18,38 @@ class Whereabouts:
     def __init__(self, urls: list[str]) -> None:
         self._urls = urls
         self._only = urls[0] if len(urls) == 1 else None
+        self._told: str | None = None  # by a follower, whose word may be older than a takeover
         self.leader = self._only
 
+    @property
+    def has_several(self) -> bool:
+        return not self._only
+
     def to_probe(self) -> list[str]:
-        return list(self._urls)
+        return list(dict.fromkeys(filter(None, [self._told, *self._urls])))
 
     def lose(self, url: str) -> bool:
         """It has failed. True if there is another to try."""
         if self.leader == url:
-            self.leader = self._only
+            self.leader, self._told = self._only, None
         self._urls.sort(key=lambda each: each == url)
         return self._only != url
 
     def follow(self, url: str, location: str | None, path: str) -> bool:
-        """Go where a follower sends us, with our token, unless that means giving up TLS."""
+        """Look where a follower sends us, unless our token would be less safe there."""
         leader, found, _ = (location or "").partition("?")[0].rpartition(path.partition("?")[0])
-        if not found:
+        if not found or urlsplit(leader).scheme != urlsplit(url).scheme:
             return False
-        if urlsplit(leader).scheme != urlsplit(url).scheme:
-            return False
-        # Among several, a follower's word may be older than the last takeover.
         self.lose(url)
-        self._urls += [] if leader in self._urls or self._only else [leader]
-        self.leader = self._only and leader
-        return True
+        # A leader behind a proxy may give its own loopback, where we would find a stranger.
+        if _is_local(url) or not _is_local(leader):
+            self.leader, self._told = None, leader
+        return self.leader is None
+
+
+def _is_local(url: str) -> bool:
+    host = urlsplit(url).hostname or ""
+    try:
+        return ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"

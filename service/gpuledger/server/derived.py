@@ -44,11 +44,13 @@ class Derived:
         return position
 
     async def run(self) -> None:
-        snapshot_at = await snapshots.last_position(self._database, self._writer.committed.position)
+        snapshot_at = None
         while True:
             self._wanted.clear()
             try:
-                state = self._writer.state
+                state, committed = self._writer.state, self._writer.committed.position
+                if snapshot_at is None:
+                    snapshot_at = await snapshots.last_position(self._database, committed)
                 if state.position - snapshot_at >= snapshot.interval(state):
                     snapshot_at = await self._save_snapshot()
                 if await self._advance_history():

@@ -90,12 +90,14 @@ class Leader:
         """Lead whenever we can. Raises only what waiting cannot cure, such as a damaged log."""
         while True:
             try:
-                async with self._database.lead() as appender:
+                async with self._database.lead(serving=True) as appender:
                     self._elsewhere, self._why_not = None, "the service is starting"
                     await self._serve(await _showing_life(appender, self._prepare(appender)))
             except (Unavailable, Misconfigured) as error:
                 # A database that vanishes under a running service is probably being restored.
-                if isinstance(error, Misconfigured) and not self.has_led.is_set():
+                if isinstance(error, Misconfigured) and not (
+                    self.has_led.is_set() or self._followed
+                ):
                     raise
                 if str(error) != self._why_not:
                     logger.warning("not leading", extra={"reason": error})

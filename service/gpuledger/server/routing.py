@@ -8,6 +8,7 @@ import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
+from math import inf
 from typing import Annotated, Any, TypeVar, get_type_hints
 
 import msgspec
@@ -19,7 +20,7 @@ from gpuledger.core.fields import explain
 from gpuledger.core.protocol import MAX_BODY_BYTES, MAX_PAGE, MAX_WAIT_SECONDS
 from gpuledger.core.records import Caller, Claim
 from gpuledger.core.state import State
-from gpuledger.server import problems
+from gpuledger.server import admission, problems
 from gpuledger.server.auth import Authenticator
 from gpuledger.server.changes import Topic
 from gpuledger.server.leader import Leader, Term
@@ -46,8 +47,8 @@ class Call:
 
     __slots__ = (
         "_authenticate",
-        "_has_turn",
-        "_share",
+        "_shares",
+        "_turns",
         "caller",
         "request",
         "status",
@@ -63,18 +64,28 @@ class Call:
         self.stream: web.StreamResponse | None = None
         self.status: int | None = None  # if not the route's usual one
         self._authenticate = authenticate
-        self._has_turn = False
-        self._share = term.admission.enter(self.caller)
+        self._turns: list[admission.Share] = []
+        self._shares = term.admission.enter(self.caller)
 
     def close(self) -> None:
         self._end_turn()
-        self._share.streams -= self.stream is not None
-        self.term.admission.leave(self.caller, self._share)
+        for share in self._shares:
+            share.streams -= self.stream is not None
+        self.term.admission.leave(self._shares)
 
     async def take_turn(self) -> None:
         """For what may take much time or memory."""
-        await self._share.take_turn()
-        self._has_turn = True
+        if not self._turns:
+            for share in self._shares:
+                await share.take_turn()
+                self._turns.append(share)
+            await self.give_way()
+            self.check_token()
+
+    async def give_way(self) -> None:
+        if self.term.admission.must_give_way(self._shares[-1]):
+            await self.term.admission.give_way(self._shares[-1])
+            self.check_token()
 
     @property
     def state(self) -> State:
@@ -88,7 +99,8 @@ class Call:
         await self.term.writer.changes.wait(topic, seconds)
         if had_turn:
             await self.take_turn()
-        self.check_token()
+        else:
+            self.check_token()
 
     def check_token(self) -> None:
         """For calls that last: the token may have been revoked meanwhile."""
@@ -103,7 +115,7 @@ class Call:
 
     async def open_stream(self, content_type: str, *, compress: bool = False) -> web.StreamResponse:
         await self.term.writer.settled()
-        self._share.open_stream()
+        admission.open_stream(self._shares)
         self._end_turn()
         self.stream = web.StreamResponse(headers={"Cache-Control": "no-store"})
         self.stream.content_type = content_type
@@ -113,10 +125,10 @@ class Call:
         return self.stream
 
     def _end_turn(self) -> bool:
-        had_turn, self._has_turn = self._has_turn, False
-        if had_turn and self._share.turns:
-            self._share.turns.release()
-        return had_turn
+        turns, self._turns = self._turns, []
+        for share in turns:
+            share.turns.release()
+        return bool(turns)
 
 
 @dataclass
@@ -170,8 +182,7 @@ def endpoint(
                 call, body = Call(request, term, authenticate), b""
                 if has_body and request.body_exists:
                     body = await _read(call)
-                elif is_costly:
-                    await call.take_turn()
+                await (call.take_turn() if is_costly else call.give_way())
                 arguments = {name: parse(request, body) for name, parse in parsers.items()}
                 reply = await route.handler(call, **arguments)
             except (Busy, Unavailable):  # these tell nothing of the state, and must be quick
@@ -237,17 +248,17 @@ def _query(request: web.Request) -> dict[str, str]:
 
 async def _read(call: Call) -> bytes:
     request, length = call.request, call.request.content_length
+    is_small = (length or inf) <= LARGE_BYTES and "Content-Encoding" not in request.headers
     try:
-        if (
-            length is not None
-            and length <= LARGE_BYTES
-            and "Content-Encoding" not in request.headers
-        ):
+        if is_small and request.content.is_eof():  # it came with the headers
             return await request.read()
         if (length or 0) <= MAX_BODY_BYTES:
-            await call.take_turn()
+            if not is_small:
+                await call.take_turn()
             async with asyncio.timeout(TRANSFER_SECONDS):
-                return await request.read()
+                body = await request.read()
+            call.check_token()
+            return body
     except web.HTTPRequestEntityTooLarge:
         pass
     except (web.RequestPayloadError, TimeoutError) as error:

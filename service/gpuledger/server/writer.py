@@ -91,7 +91,8 @@ class Writer:
     def _carry_out(self, command: Command) -> Claim | None:
         if self._failure:
             raise Unavailable(self._failure)
-        if len(self._pending) >= MAX_PENDING:
+        # Our own upkeep is bounded by the state, and to refuse it would end the term.
+        if len(self._pending) >= MAX_PENDING and command.caller != SYSTEM:
             raise Unavailable("the database is not keeping up")
         now = self.now()
         sealed = chain.seal(self.head, decide(self.state, command, now), command.caller, now)

@@ -49,7 +49,7 @@ class Appender(Protocol):
         """Tidy up, at a quiet moment."""
 
     async def show_life(self) -> None:
-        """From the first call on, a few seconds with no call at all let another take the lock."""
+        """A call for one who has no other to make."""
 
 
 class Database(ABC):
@@ -61,8 +61,11 @@ class Database(ABC):
         self._reader = engine.execution_options(isolation_level="AUTOCOMMIT")
 
     @abstractmethod
-    def lead(self) -> AbstractAsyncContextManager[Appender]:
-        """Take the leader's lock, or raise NotLeader."""
+    def lead(self, *, serving: bool = False) -> AbstractAsyncContextManager[Appender]:
+        """Take the leader's lock, or raise NotLeader.
+
+        One who is `serving` can lose it by making no call for a few seconds.
+        """
 
     @abstractmethod
     def transaction(self) -> AbstractAsyncContextManager[AsyncConnection]:

@@ -27,7 +27,7 @@ APPEND_SECONDS = 5
 QUERY_SECONDS = 120
 # A service that leads speaks to Postgres twice a second, so one this quiet is frozen or cut off.
 SILENT_SECONDS = 6
-SERVING = "gpuledger leader"
+SERVING = "gpuledger serve"
 
 _SETTINGS = {
     "application_name": "gpuledger",
@@ -83,11 +83,11 @@ class Postgres(Database):
         )
 
     @asynccontextmanager
-    async def lead(self) -> AsyncIterator[Appender]:
+    async def lead(self, *, serving: bool = False) -> AsyncIterator[Appender]:
         connection, self._candidate = self._candidate, None
         try:
             with self.translated():
-                connection = connection or await self._connect_to_lead()
+                connection = connection or await self._connect_to_lead(serving)
                 if not await self._take_lock(connection):
                     connection, self._candidate = None, connection
                     raise NotLeader(f"another gpuledger leads on {self.name}")
@@ -144,8 +144,9 @@ class Postgres(Database):
         ) as error:
             raise Misconfigured(f"cannot use {self.name}: {error}") from None
 
-    async def _connect_to_lead(self) -> "asyncpg.Connection[Any]":
-        connection = await self._connect(_LEADER_SETTINGS, APPEND_SECONDS)
+    async def _connect_to_lead(self, serving: bool) -> "asyncpg.Connection[Any]":
+        named = {"application_name": SERVING} if serving else {}
+        connection = await self._connect(_LEADER_SETTINGS | named, APPEND_SECONDS)
         try:
             if await connection.fetchval("SELECT pg_is_in_recovery()"):
                 raise Unavailable(f"{self.name} is a standby, and takes no writes")
@@ -153,7 +154,7 @@ class Postgres(Database):
             if encoding not in ("UTF8", "SQL_ASCII"):
                 # One name that it cannot hold would fail everyone else's events in the same batch.
                 raise Misconfigured(f"{self.name} is encoded as {encoding}; create it as UTF8")
-            if await connection.fetchval("SHOW synchronous_commit") == "off":
+            if await connection.fetchval("SHOW synchronous_commit") in ("off", "local"):
                 await connection.execute("SET synchronous_commit = on")  # acknowledged means stored
         except BaseException:
             connection.terminate()
@@ -196,4 +197,4 @@ class _Appender:
 
     async def show_life(self) -> None:
         with self._database.translated():
-            await self._connection.execute(f"SET application_name = '{SERVING}'")
+            await self._connection.execute("SELECT")

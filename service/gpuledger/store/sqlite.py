@@ -43,7 +43,7 @@ class Sqlite(Database):
         super().__init__(create_async_engine(url, connect_args={"timeout": BUSY_SECONDS}))
 
     @asynccontextmanager
-    async def lead(self) -> AsyncIterator[Appender]:
+    async def lead(self, *, serving: bool = False) -> AsyncIterator[Appender]:
         try:
             self.path.parent.mkdir(parents=True, exist_ok=True)
             lock = self.path.with_name(self.path.name + ".lock")
