@@ -11,8 +11,9 @@ groups:
           summary: No gpuledger service is answering scrapes.
           description: Running tasks carry on, but no GPU can be claimed. Check the service, its database and the scrape token.
 
+      # Not a rise in gpuledger_log_breaks: a new leader often finds the break before its first scrape.
       - alert: GpuledgerLogLostEvents
-        expr: delta(gpuledger_log_breaks[1h]) > 0
+        expr: gpuledger_log_last_break_timestamp_seconds > 0 and time() - gpuledger_log_last_break_timestamp_seconds < 3600
         labels: {severity: critical}
         annotations:
           summary: The log has lost events that were acknowledged.

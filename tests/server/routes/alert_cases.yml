@@ -26,12 +26,14 @@ tests:
         eval_time: 125m
         exp_samples: [{labels: '{owner="a"}', value: 1}]
 
-  - name: a new break in the log fires, and an old one does not
+  - name: a break fires for an hour, even if a new leader found it before its first scrape
     interval: 1m
     input_series:
-      - {series: gpuledger_log_breaks, values: 1x9 2x9}
+      - {series: 'gpuledger_log_last_break_timestamp_seconds{instance="a"}', values: 0x9 stale}
+      - {series: 'gpuledger_log_last_break_timestamp_seconds{instance="b"}', values: _x11 630x70}
     promql_expr_test:
       - {expr: 'ALERTS{alertname="GpuledgerLogLostEvents"}', eval_time: 9m, exp_samples: []}
       - expr: count(ALERTS{alertname="GpuledgerLogLostEvents"})
         eval_time: 12m
         exp_samples: [{labels: "{}", value: 1}]
+      - {expr: 'ALERTS{alertname="GpuledgerLogLostEvents"}', eval_time: 75m, exp_samples: []}

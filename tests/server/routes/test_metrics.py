@@ -65,6 +65,15 @@ async def test_waits_commits_and_faults_are_counted(quick_api):
     assert (await series(api, "commit_duration_seconds_sum"))[()] > 0
 
 
+async def test_a_break_in_the_log_is_dated(quick_api):
+    api = quick_api
+    assert await series(api, "log_last_break_timestamp_seconds") == {(): 0}
+    noticed = api.tick(hours=1)
+    await api.report(seen={"position": 99, "hash": "a" * 64})
+    api.tick(hours=1)
+    assert await series(api, "log_last_break_timestamp_seconds") == {(): noticed.timestamp()}
+
+
 async def test_the_snapshot_has_mesoss_names_and_a_ratio_for_percent(quick_api):
     api = quick_api
     assert set((await api.get("/metrics/snapshot")).values()) == {0}

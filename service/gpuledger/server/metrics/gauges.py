@@ -19,6 +19,7 @@ MEBIBYTE = 2**20
 HELP = {
     "log_position": "The position of the newest committed event.",
     "log_breaks": "Times that a witness found events missing from the log, up to the last 20.",
+    "log_last_break_timestamp_seconds": "When that last happened. 0 if it never has.",
     "queue_depth": "Claims that wait.",
     "queue_oldest_wait_seconds": "How long the oldest of them has waited. 0 if none waits.",
     "nodes": "Nodes, by what confines their tasks. It is 'unknown' until an agent reports.",
@@ -81,6 +82,8 @@ async def exposition(writer: Writer, pace: Pace) -> list[bytearray]:
     lines.add("queue_depth", len(state.queue.waiting))
     lines.add("queue_oldest_wait_seconds", waited)
     lines.add("log_breaks", len(state.breaks))
+    noticed = state.breaks[-1].noticed_at.timestamp() if state.breaks else 0
+    lines.add("log_last_break_timestamp_seconds", noticed)
     lines.add("log_position", state.position)
     return list(lines.by_metric.values())
 
