@@ -9,6 +9,7 @@ from gpuledger.core import commands as cmd
 from gpuledger.core.records import FIRST_ADMIN
 from gpuledger.core.requests import ClaimRequest
 from gpuledger.server.dashboard import lanes
+from gpuledger.server.dashboard.pages import task
 from gpuledger.store.database import Unavailable
 from tests.support.pages import TAG_LIKE, html, send_readings, words
 
@@ -127,6 +128,23 @@ async def test_a_task_shows_its_workers_and_their_containers(quick_api):
     assert f"Worker 0 {first['id']} assigned torch:2 · c0dec0dec0de" in said
     assert re.search(r"Worker 1 \w+ reserved", said)
     assert "torch:2" in await words(api, f"/nodes/{first['node']}")
+
+
+async def test_a_task_whose_name_is_used_again_opens_on_its_live_claim(quick_api, monkeypatch):
+    api = quick_api
+    monkeypatch.setattr(task, "CLAIMS_ON_A_PAGE", 1)
+    await api.node()
+    for _ in range(2):
+        await api.act(await api.claim(task="nightly"), "release")
+    live = await api.claim(task="nightly", gpus=2)
+    said = await words(api, "/task", name="nightly")
+    assert "Task nightly reserved" in said
+    assert "GPUs 2 held now" in said
+    assert f"Claim {live['id']} reserved" in said
+    (after,) = re.findall(r"after=(\d+)", await html(api, "/task", name="nightly"))
+    said = await words(api, "/task", name="nightly", after=after)
+    assert "Task nightly reserved" in said
+    assert live["id"] not in said
 
 
 async def test_a_node_that_slurm_runs_says_so_and_needs_no_attention(quick_api):

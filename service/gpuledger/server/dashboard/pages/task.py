@@ -1,6 +1,7 @@
 """One task: its workers, their GPUs and usage, and all that happened to them."""
 
 from datetime import datetime, timedelta
+from itertools import islice
 
 from gpuledger.core import chain
 from gpuledger.core.decisions.why import why_waiting
@@ -32,6 +33,11 @@ async def show_task(call: Visit, query: TaskQuery) -> Page:
     if not found:
         raise NotFound(f"there is no task {query.name}")
     told = found[:CLAIMS_ON_A_PAGE]
+    more_after = told[-1].position if len(found) > len(told) else None
+    live = list(islice(state.in_task.get(query.name, ()), CLAIMS_ON_A_PAGE))
+    if more_after and not query.after:  # a name that is used again and again has its live ones last
+        later = (await stories.of_claims(database, live)).values()
+        told += [story for story in later if story.position > more_after]
     claims, reasons = [], {}
     async for story in call.pace(told):
         claims.append(claim_view(story.claim, state))
@@ -43,6 +49,7 @@ async def show_task(call: Visit, query: TaskQuery) -> Page:
     entries = await log.at(database, sorted(of_claim)[-MOST_EVENTS:])
     values = {
         "name": query.name,
+        "task_state": next(filter(None, map(state.live, live)), claims[0]).state,
         "claims": claims,
         "reasons": reasons,
         "gpus_now": sum(len(claim.gpus) * claim.share for claim in claims if not claim.released_at),
@@ -52,7 +59,7 @@ async def show_task(call: Visit, query: TaskQuery) -> Page:
             async for entry in call.pace(reversed(entries))
         ],
         "steps_left_out": len(of_claim) - len(entries),
-        "more_after": told[-1].position if len(found) > len(told) else None,
+        "more_after": more_after,
         "fresh_seconds": FRESH_SECONDS,
     }
     return Page("task.html", values, 5)
