@@ -126,6 +126,21 @@ async def test_the_fleet_follows_claims_and_says_when_it_cannot(page, demo):
     await expect(page.get_by_role("heading", level=1)).to_have_text("Sign in")
 
 
+async def test_the_focus_stays_on_a_row_when_the_one_above_it_goes(page, demo):
+    request = own_gpu(demo, "wanted") | {"owner": "patient", "wait": True}
+    _, ahead, _ = (
+        demo.admin.call("POST", "/v1/claims", dict, request | {"task": task})
+        for task in ("holding", "leaving", "staying")
+    )
+    await sign_in(page, "/queue?owner=patient")
+    staying = page.get_by_role("link", name="staying")
+    await staying.focus()
+    demo.admin.call("POST", f"/v1/claims/{ahead['id']}/release", dict)
+    await refresh(page)
+    await expect(page.locator("tbody tr")).to_have_count(1)
+    await expect(staying).to_be_focused()
+
+
 async def test_the_timeline_zooms_and_leads_to_the_fleet_as_it_was(page):
     await sign_in(page, "/timeline?from=7d+ago")
     assert await page.locator(".bar").count() > 300

@@ -35,6 +35,11 @@ function patch(old, fresh) {
       old.insertBefore(child, next);
       continue;
     }
+    // White space left by a row that has gone would make every later row move.
+    while (key && next.nodeType === Node.TEXT_NODE) {
+      next = next.nextSibling;
+      next.previousSibling.remove();
+    }
     if (match === next) next = next.nextSibling;
     else old.insertBefore(match, next);
     patch(match, child);
@@ -74,7 +79,9 @@ async function fetchAndPatch() {
   // A change under a selection would spoil it just as someone is copying.
   const selection = getSelection();
   if (!selection.isCollapsed && main.contains(selection.anchorNode)) return report("Paused");
+  const focused = document.activeElement;
   patch(main, page.querySelector("main"));
+  if (document.activeElement !== focused) focused.focus({ preventScroll: true }); // its row moved
   readAt = new Date();
   report("Live");
 }
