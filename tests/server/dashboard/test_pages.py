@@ -51,6 +51,16 @@ async def test_the_fleet_says_what_is_free_who_has_the_rest_and_who_is_idle(quic
     assert "No GPU matches" in await words(api, "/", state="free", node="n2")
 
 
+async def test_the_held_total_leads_to_every_gpu_that_it_counts(quick_api):
+    api = quick_api
+    await api.node()
+    await api.act(await api.claim(gpu_ids=["GPU-n1-0"]), "assign")
+    await api.claim(gpu_ids=["GPU-n1-1"])
+    (link,) = re.findall(r'href="([^"]+)" class="figure">\s*.*</i>Held<', await html(api, "/"))
+    page = (await api.ok("GET", link)).decode()
+    assert tiles(page) == {"n1-0": "assigned", "n1-1": "reserved"}
+
+
 async def test_a_large_fleet_is_squares_until_it_is_filtered(quick_api):
     api = quick_api
     await api.node("n1", gpus=256)

@@ -25,14 +25,15 @@ pages = Routes()
 class FleetQuery(Query, frozen=True):
     model: Name | None = None
     owner: Name | None = None
-    state: Literal[GpuState, "idle"] | None = None
+    state: Literal[GpuState, "idle", "held"] | None = None
     node: Name | None = None
     at: Name | None = None
 
     def admits(self, card: Card) -> bool:
+        held = "held" if card.holders else None
         return (
             self.model in (None, card.gpu.model or NO_MODEL)
-            and self.state in (None, card.gpu.state, look_of(card))
+            and self.state in (None, card.gpu.state, look_of(card), held)
             and (not self.owner or any(claim.owner == self.owner for claim in card.holders))
             and (not self.node or self.node.lower() in card.gpu.node.lower())
         )
