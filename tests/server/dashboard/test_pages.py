@@ -61,6 +61,12 @@ async def test_the_held_total_leads_to_every_gpu_that_it_counts(quick_api):
     assert tiles(page) == {"n1-0": "assigned", "n1-1": "reserved"}
 
 
+async def test_the_node_filter_ignores_spaces_around_a_name(quick_api):
+    await quick_api.node(gpus=1)
+    assert tiles(await html(quick_api, "/", node="N1 ")) == {"n1-0": "free"}
+    assert "Nothing to draw" not in await words(quick_api, "/timeline", node="N1 ")
+
+
 async def test_a_large_fleet_is_squares_until_it_is_filtered(quick_api):
     api = quick_api
     await api.node("n1", gpus=256)

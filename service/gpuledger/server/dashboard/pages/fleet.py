@@ -35,7 +35,7 @@ class FleetQuery(Query, frozen=True):
             self.model in (None, card.gpu.model or NO_MODEL)
             and self.state in (None, card.gpu.state, look_of(card), held)
             and (not self.owner or any(claim.owner == self.owner for claim in card.holders))
-            and (not self.node or self.node.lower() in card.gpu.node.lower())
+            and (not self.node or self.node.strip().lower() in card.gpu.node.lower())
         )
 
 

@@ -49,7 +49,7 @@ async def show_timeline(call: Visit, query: TimelineQuery) -> Page:
         name
         for name in sorted(names)
         if query.model in (None, *models.get(name, ()))
-        and (query.node or "").lower() in name.lower()
+        and (query.node or "").strip().lower() in name.lower()
     ]
     shown = matching[query.after : query.after + NODES_ON_A_PAGE]
     present = [state.nodes[name] for name in shown if name in state.nodes]
