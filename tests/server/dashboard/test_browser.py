@@ -142,7 +142,7 @@ async def test_the_focus_stays_on_a_row_when_the_one_above_it_goes(page, demo):
 
 
 async def test_the_timeline_zooms_and_leads_to_the_fleet_as_it_was(page):
-    await sign_in(page, "/timeline?from=7d+ago")
+    await sign_in(page, "/timeline?from=7d+ago&tz=Asia/Tokyo")
     assert await page.locator(".bar").count() > 300
     overview = page.locator(".overview .plot")
     box = await overview.bounding_box()
@@ -154,6 +154,7 @@ async def test_the_timeline_zooms_and_leads_to_the_fleet_as_it_was(page):
     await overview.click()  # in its middle, 93 hours ago, when the demo's first node was cordoned
     await expect(page.locator(".banner.past")).to_contain_text("As it was at")
     await expect(page.locator(".attention")).to_contain_text("cordoned: driver upgrade")
+    await expect(page.locator("footer")).to_contain_text("Asia/Tokyo")
 
 
 async def test_the_keyboard_reaches_the_theme_the_filters_and_the_csv(page):

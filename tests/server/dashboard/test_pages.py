@@ -109,6 +109,15 @@ async def test_the_past_is_drawn_to_scale_and_can_be_visited(api, monkeypatch):
     assert "too many holdings to draw" in await words(api, "/timeline", from_=start)
 
 
+async def test_a_link_to_a_moment_keeps_the_zone_that_was_asked_for(quick_api):
+    api = quick_api
+    await api.node()
+    await api.claim()
+    for path in ("/timeline", "/nodes/n1", "/log"):
+        links = re.findall(r'href="(/\?at=[^"]+)"', await html(api, path, tz="Asia/Tokyo"))
+        assert {link.endswith("tz=Asia%2FTokyo") for link in links} == {True}, path
+
+
 async def test_usage_counts_open_claims_and_its_csv_holds_no_formula(quick_api):
     api = quick_api
     await api.node()

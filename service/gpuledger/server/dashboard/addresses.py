@@ -18,6 +18,11 @@ def changed(url: URL, /, **changes: object) -> str:
     return page(url.raw_path, **{**url.query, **changes})
 
 
+def in_zone(url: URL, path: str, /, **query: object) -> str:
+    """Another view of a moment or a period, in the zone that this one was asked for in."""
+    return page(path, **query, tz=url.query.get("tz"))
+
+
 def node(name: str) -> str:
     return f"/nodes/{name}"
 

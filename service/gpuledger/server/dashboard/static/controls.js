@@ -79,6 +79,9 @@ addEventListener("click", (event) => {
     query.set("to", iso(to));
     location.assign(`/timeline?${query}`);
   } else if (plot && !event.target.closest("a")) {
-    location.assign(`/?at=${iso(secondsAt(plot, event.clientX))}`);
+    const query = new URLSearchParams({ at: iso(secondsAt(plot, event.clientX)) });
+    const zone = new URLSearchParams(location.search).get("tz");
+    if (zone) query.set("tz", zone);
+    location.assign(`/?${query}`);
   }
 });
