@@ -178,6 +178,13 @@ async def test_a_node_that_slurm_runs_says_so_and_needs_no_attention(quick_api):
     assert "Needs attention" not in await words(quick_api, "/")
 
 
+async def test_a_gpus_enforcement_is_unknown_until_its_agent_reports(quick_api):
+    await quick_api.node()
+    assert "Enforcement none" in await words(quick_api, "/gpus/n1:0")
+    await send_readings(quick_api)
+    assert "Enforcement unknown" in await words(quick_api, "/gpus/n1:0")
+
+
 async def test_raw_events_are_for_auditors_and_the_checkpoint_for_all(quick_api):
     api = quick_api
     user, auditor = await api.token("alice"), await api.token("audit", "auditor")
