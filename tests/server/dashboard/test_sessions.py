@@ -12,6 +12,7 @@ from gpuledger.core.records import FIRST_ADMIN
 from gpuledger.server.app import serving
 from gpuledger.server.dashboard import sessions
 from gpuledger.server.leader import Leader
+from gpuledger.store.database import Unavailable
 from tests.support.api import ADMIN_TOKEN
 from tests.support.databases import opened
 
@@ -105,6 +106,19 @@ async def test_a_wrong_token_a_broken_form_and_another_sites_form_get_no_cookie(
     assert [(r.status, len(r.cookies)) for r in (wrong, foreign)] == [(401, 0), (403, 0)]
     form = {"Content-Type": "application/x-www-form-urlencoded"}
     assert (await api.call("POST", "/sign-in", b"token=\xff", None, form)).status == 400
+
+
+async def test_a_sign_in_during_an_outage_promises_no_retry(quick_api, monkeypatch):
+    def no_term():
+        raise Unavailable("the disk is gone")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(quick_api.leader, "term", no_term)
+        page = await quick_api.call("GET", "/", headers=BROWSER)
+        form = await quick_api.call("POST", "/sign-in", b"token=x", None, BROWSER)
+    assert (page.status, form.status) == (503, 503)
+    assert b"tries again by itself" in page.body
+    assert b"Go back, and try again" in form.body
 
 
 def test_a_link_works_once_and_not_for_long(monkeypatch):
