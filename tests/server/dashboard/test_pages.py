@@ -96,6 +96,7 @@ async def test_the_past_is_drawn_to_scale_and_can_be_visited(api, monkeypatch):
         ("second", 25, 75, 70, 10),
     ]
     assert "GPUs held in the whole fleet: from 1 to 2" in page
+    assert "sampled peak 2" in page
     assert 'x="25.0%" width="75.0%" y="40" height="20"><span class="shade withheld"' in page
     assert "Nothing to draw" in await words(api, "/timeline", owner="nobody")
     assert list(tiles(await html(api, "/", at=start)).values()) == ["reserved"] * 2 + ["free"] * 2
