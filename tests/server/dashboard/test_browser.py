@@ -96,6 +96,10 @@ async def test_every_view_fits_a_phone_and_shows_a_tag_as_text(page, demo):
         assert path == "/queue" or TAG_LIKE in await page.locator("main").text_content()
         assert await page.locator("main img").count() == 0
         assert await page.evaluate("document.documentElement.scrollWidth") == PHONE["width"], path
+        if path == "/":  # with room to read what is chosen
+            assert (await page.get_by_role("combobox", name="State").bounding_box())["width"] > 100
+        elif path == "/usage":  # with no figure cut off
+            assert (await page.locator("table").bounding_box())["width"] < PHONE["width"] - 24
 
 
 async def test_the_fleet_follows_claims_and_says_when_it_cannot(page, demo):
