@@ -96,6 +96,10 @@ async def test_every_view_fits_a_phone_and_shows_a_tag_as_text(page, demo):
         assert path == "/queue" or TAG_LIKE in await page.locator("main").text_content()
         assert await page.locator("main img").count() == 0
         assert await page.evaluate("document.documentElement.scrollWidth") == PHONE["width"], path
+        if path == "/":  # with room to read what is chosen
+            assert (await page.get_by_role("combobox", name="State").bounding_box())["width"] > 100
+        elif path == "/usage":  # with no figure cut off
+            assert (await page.locator("table").bounding_box())["width"] < PHONE["width"] - 24
 
 
 async def test_the_fleet_follows_claims_and_says_when_it_cannot(page, demo):
@@ -126,8 +130,23 @@ async def test_the_fleet_follows_claims_and_says_when_it_cannot(page, demo):
     await expect(page.get_by_role("heading", level=1)).to_have_text("Sign in")
 
 
+async def test_the_focus_stays_on_a_row_when_the_one_above_it_goes(page, demo):
+    request = own_gpu(demo, "wanted") | {"owner": "patient", "wait": True}
+    _, ahead, _ = (
+        demo.admin.call("POST", "/v1/claims", dict, request | {"task": task})
+        for task in ("holding", "leaving", "staying")
+    )
+    await sign_in(page, "/queue?owner=patient")
+    staying = page.get_by_role("link", name="staying")
+    await staying.focus()
+    demo.admin.call("POST", f"/v1/claims/{ahead['id']}/release", dict)
+    await refresh(page)
+    await expect(page.locator("tbody tr")).to_have_count(1)
+    await expect(staying).to_be_focused()
+
+
 async def test_the_timeline_zooms_and_leads_to_the_fleet_as_it_was(page):
-    await sign_in(page, "/timeline?from=7d+ago")
+    await sign_in(page, "/timeline?from=7d+ago&tz=Asia/Tokyo")
     assert await page.locator(".bar").count() > 300
     overview = page.locator(".overview .plot")
     box = await overview.bounding_box()
@@ -139,6 +158,7 @@ async def test_the_timeline_zooms_and_leads_to_the_fleet_as_it_was(page):
     await overview.click()  # in its middle, 93 hours ago, when the demo's first node was cordoned
     await expect(page.locator(".banner.past")).to_contain_text("As it was at")
     await expect(page.locator(".attention")).to_contain_text("cordoned: driver upgrade")
+    await expect(page.locator("footer")).to_contain_text("Asia/Tokyo")
 
 
 async def test_the_keyboard_reaches_the_theme_the_filters_and_the_csv(page):

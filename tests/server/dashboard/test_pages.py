@@ -9,6 +9,7 @@ from gpuledger.core import commands as cmd
 from gpuledger.core.records import FIRST_ADMIN
 from gpuledger.core.requests import ClaimRequest
 from gpuledger.server.dashboard import lanes
+from gpuledger.server.dashboard.pages import task
 from gpuledger.store.database import Unavailable
 from tests.support.pages import TAG_LIKE, html, send_readings, words
 
@@ -50,6 +51,22 @@ async def test_the_fleet_says_what_is_free_who_has_the_rest_and_who_is_idle(quic
     assert "No GPU matches" in await words(api, "/", state="free", node="n2")
 
 
+async def test_the_held_total_leads_to_every_gpu_that_it_counts(quick_api):
+    api = quick_api
+    await api.node()
+    await api.act(await api.claim(gpu_ids=["GPU-n1-0"]), "assign")
+    await api.claim(gpu_ids=["GPU-n1-1"])
+    (link,) = re.findall(r'href="([^"]+)" class="figure">\s*.*</i>Held<', await html(api, "/"))
+    page = (await api.ok("GET", link)).decode()
+    assert tiles(page) == {"n1-0": "assigned", "n1-1": "reserved"}
+
+
+async def test_the_node_filter_ignores_spaces_around_a_name(quick_api):
+    await quick_api.node(gpus=1)
+    assert tiles(await html(quick_api, "/", node="N1 ")) == {"n1-0": "free"}
+    assert "Nothing to draw" not in await words(quick_api, "/timeline", node="N1 ")
+
+
 async def test_a_large_fleet_is_squares_until_it_is_filtered(quick_api):
     api = quick_api
     await api.node("n1", gpus=256)
@@ -79,6 +96,7 @@ async def test_the_past_is_drawn_to_scale_and_can_be_visited(api, monkeypatch):
         ("second", 25, 75, 70, 10),
     ]
     assert "GPUs held in the whole fleet: from 1 to 2" in page
+    assert "sampled peak 2" in page
     assert 'x="25.0%" width="75.0%" y="40" height="20"><span class="shade withheld"' in page
     assert "Nothing to draw" in await words(api, "/timeline", owner="nobody")
     assert list(tiles(await html(api, "/", at=start)).values()) == ["reserved"] * 2 + ["free"] * 2
@@ -90,6 +108,15 @@ async def test_the_past_is_drawn_to_scale_and_can_be_visited(api, monkeypatch):
     assert "No node reports this GPU now" in await words(api, "/gpus/GPU-n1-0")
     monkeypatch.setattr(lanes, "MAX_HOLDINGS", 2)
     assert "too many holdings to draw" in await words(api, "/timeline", from_=start)
+
+
+async def test_a_link_to_a_moment_keeps_the_zone_that_was_asked_for(quick_api):
+    api = quick_api
+    await api.node()
+    await api.claim()
+    for path in ("/timeline", "/nodes/n1", "/log"):
+        links = re.findall(r'href="(/\?at=[^"]+)"', await html(api, path, tz="Asia/Tokyo"))
+        assert {link.endswith("tz=Asia%2FTokyo") for link in links} == {True}, path
 
 
 async def test_usage_counts_open_claims_and_its_csv_holds_no_formula(quick_api):
@@ -129,10 +156,34 @@ async def test_a_task_shows_its_workers_and_their_containers(quick_api):
     assert "torch:2" in await words(api, f"/nodes/{first['node']}")
 
 
+async def test_a_task_whose_name_is_used_again_opens_on_its_live_claim(quick_api, monkeypatch):
+    api = quick_api
+    monkeypatch.setattr(task, "CLAIMS_ON_A_PAGE", 1)
+    await api.node()
+    for _ in range(2):
+        await api.act(await api.claim(task="nightly"), "release")
+    live = await api.claim(task="nightly", gpus=2)
+    said = await words(api, "/task", name="nightly")
+    assert "Task nightly reserved" in said
+    assert "GPUs 2 held now" in said
+    assert f"Claim {live['id']} reserved" in said
+    (after,) = re.findall(r"after=(\d+)", await html(api, "/task", name="nightly"))
+    said = await words(api, "/task", name="nightly", after=after)
+    assert "Task nightly reserved" in said
+    assert live["id"] not in said
+
+
 async def test_a_node_that_slurm_runs_says_so_and_needs_no_attention(quick_api):
     await quick_api.report(scheduler="slurm", enforcement="none")
     assert "Scheduler slurm" in await words(quick_api, "/nodes/n1")
     assert "Needs attention" not in await words(quick_api, "/")
+
+
+async def test_a_gpus_enforcement_is_unknown_until_its_agent_reports(quick_api):
+    await quick_api.node()
+    assert "Enforcement none" in await words(quick_api, "/gpus/n1:0")
+    await send_readings(quick_api)
+    assert "Enforcement unknown" in await words(quick_api, "/gpus/n1:0")
 
 
 async def test_raw_events_are_for_auditors_and_the_checkpoint_for_all(quick_api):
