@@ -18,10 +18,11 @@ from gpuledger.store.stories import Story
 _OUTAGE_ENDS = {
     ev.CordonLifted.type: ev.CordonPlaced.type,
     ev.GpuRecovered.type: ev.GpuFaulted.type,
+    ev.NodeRemoved.type: ev.CordonPlaced.type,  # the node's own: a card's moves with the card
+    "gpu.added": ev.GpuFaulted.type,  # if it comes back faulty, that is recorded again
 }
 _TROUBLES = (
-    *_OUTAGE_ENDS,
-    *_OUTAGE_ENDS.values(),
+    *(fact.type for fact in (ev.CordonPlaced, ev.CordonLifted, ev.GpuFaulted, ev.GpuRecovered)),
     *(fact.type for fact in (ev.NodeSilent, ev.NodeReturned, ev.NodeRemoved, ev.LogBroken)),
     ev.GpuConflict.type,
     *(fact.type for fact in (ev.GpuUsedOutside, ev.GpuDuplicated, ev.HoldPlaced, ev.HoldLifted)),

@@ -105,7 +105,8 @@ async def test_a_wrong_token_a_broken_form_and_another_sites_form_get_no_cookie(
     foreign = await post_token(api, ADMIN_TOKEN, **{"Sec-Fetch-Site": "cross-site"})
     assert [(r.status, len(r.cookies)) for r in (wrong, foreign)] == [(401, 0), (403, 0)]
     form = {"Content-Type": "application/x-www-form-urlencoded"}
-    assert (await api.call("POST", "/sign-in", b"token=\xff", None, form)).status == 400
+    for body in (b"token=\xff", b"token=" + b"x" * 5000):
+        assert (await api.call("POST", "/sign-in", body, None, form)).status == 400
 
 
 async def test_a_sign_in_during_an_outage_promises_no_retry(quick_api, monkeypatch):

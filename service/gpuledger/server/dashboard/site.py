@@ -1,5 +1,6 @@
 """The dashboard's routes: its pages, signing in and out, and its few files."""
 
+import asyncio
 import logging
 import re
 from collections.abc import Awaitable, Callable
@@ -22,6 +23,7 @@ from gpuledger.server.routing import Route, checked
 from gpuledger.server.writer import Writer
 
 RETRY_SECONDS = 2
+MAX_FORM_BYTES, FORM_SECONDS = 4096, 10
 
 Handler = Callable[[web.Request], Awaitable[web.Response]]
 
@@ -93,10 +95,7 @@ class Site:
 
     async def _sign_in(self, request: web.Request) -> web.Response:
         _refuse_other_sites(request)
-        try:
-            token = str((await request.post()).get("token", ""))
-        except (ValueError, LookupError, web.RequestPayloadError, web.HTTPRequestEntityTooLarge):
-            raise Malformed("that is not the sign-in form") from None
+        token = await _token_in_form(request)
         writer = self._leader.term().writer
         try:
             return self._admit(request, self._tokens.bearer_of(token, writer), writer)
@@ -118,6 +117,20 @@ class Site:
             secure=request.secure or request.headers.get("X-Forwarded-Proto") == "https",
         )
         return response
+
+
+async def _token_in_form(request: web.Request) -> str:
+    """Anyone may send this, so it is kept small and brief."""
+    length = request.content_length
+    if (
+        length is not None
+        and length <= MAX_FORM_BYTES
+        and "Content-Encoding" not in request.headers
+    ):
+        with suppress(ValueError, LookupError, TimeoutError, web.RequestPayloadError):
+            async with asyncio.timeout(FORM_SECONDS):
+                return str((await request.post()).get("token", ""))
+    raise Malformed("that is not the sign-in form")
 
 
 async def _sign_in_form(request: web.Request, error: Exception | None = None) -> web.Response:
