@@ -56,21 +56,29 @@ def claim_over_rest(site, token, told, chance, stopping):
 
 def read_from(service, told, stopping):
     while not stopping.wait(0.1):
-        with reading_from(service, told):
-            pass
+        with reading_from(service, told) as ask:
+            ask()
 
 
 @contextmanager
 def reading_from(service, told):
-    """Ask this one alone, and take its answer after the block, in which it may wake."""
-    known, token = told.newest, {"Authorization": f"Bearer {service.token}"}
-    with closing(HTTPConnection(service.url.removeprefix("http://"), timeout=20)) as connection:
-        with suppress(OSError):
-            connection.request("GET", "/v1/audit/checkpoint", headers=token)
-        yield
+    """From this one alone. It connects first and reads last, so a sleeper answers as it wakes."""
+    known = []
+
+    def ask():
         with suppress(OSError, HTTPException):
-            if connection.sock and (response := connection.getresponse()).status == 200:
-                told.reads.append((known, json.load(response)))
+            newest, token = told.newest, {"Authorization": f"Bearer {service.token}"}
+            connection.request("GET", "/v1/audit/checkpoint", headers=token)
+            known.append(newest)
+
+    with closing(HTTPConnection(service.url.removeprefix("http://"), timeout=20)) as connection:
+        with suppress(OSError, HTTPException):
+            connection.request("GET", "/healthz")
+            connection.getresponse().read()
+        yield ask
+        with suppress(OSError, HTTPException):
+            if known and (response := connection.getresponse()).status == 200:
+                told.reads.append((known[0], json.load(response)))
 
 
 def run_tasks(agent, told, lasting, stopping):

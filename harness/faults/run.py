@@ -5,7 +5,7 @@ import threading
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, suppress
+from contextlib import nullcontext, suppress
 from typing import NamedTuple
 
 from gpuledger.client.errors import CallFailed
@@ -99,13 +99,14 @@ def _try(site, told, fault, chance):
     _, seconds, harm = EVERY[fault]
     if fault in ON_SERVICES:
         target = until(site.leader, "a leader", 90)
+        reading = callers.reading_from(target, told)
     else:
         time.sleep(chance.uniform(0, 3))
         target = chance.choice(site.agents) if fault in ON_AGENTS else site
-    with ExitStack() as afterwards, harm(target) as has_missed:
+        reading = nullcontext(lambda: None)
+    with reading as ask, harm(target) as has_missed:
         time.sleep(seconds * (chance.uniform(0.2, 1) if seconds < 5 else 1))
-        if fault in ON_SERVICES:  # by now another may lead, and have told callers more
-            afterwards.enter_context(callers.reading_from(target, told))
+        ask()  # by now another may lead, and have told callers more
     return has_missed
 
 
