@@ -13,6 +13,7 @@ from gpuledger.client.endpoint import Endpoint
 from gpuledger.client.errors import CallFailed
 from harness.daemons import GPULEDGER, clean_environment
 
+PATIENCE_SECONDS = 120
 # It runs until its input ends, and tells its own times, which owe nothing to the ledger.
 TASK = "echo $GPULEDGER_CLAIM $CUDA_VISIBLE_DEVICES $(date +%s.%N); cat; date +%s.%N; exit 7"
 
@@ -31,7 +32,8 @@ def claim_over_rest(site, token, told, chance, stopping):
 
     def insist(key, path, body):
         """With the same key until there is an answer, as the docs tell a program to."""
-        while True:
+        deadline = time.monotonic() + PATIENCE_SECONDS
+        while time.monotonic() < deadline:
             try:
                 claim = client.call("POST", path, dict, body, {"Idempotency-Key": key})
             except CallFailed as error:
@@ -44,6 +46,7 @@ def claim_over_rest(site, token, told, chance, stopping):
                 told.claims.append((key, claim))
                 told.newest = max(told.newest, claim["position"])
                 return claim
+        raise TimeoutError(f"no service has answered for {PATIENCE_SECONDS} s")
 
     while not stopping.wait(0.03):
         size = chance.choice([{"gpus": 1}, {"gpus": 2}, {"share": 0.5}])

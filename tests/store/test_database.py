@@ -1,5 +1,6 @@
 """The contract that both databases keep."""
 
+import asyncio
 import sqlite3
 
 import asyncpg
@@ -115,3 +116,19 @@ async def test_the_audit_views_give_the_holdings(url):
         ("claim.reserved", ENTRIES[1].hash.hex())
     ]
     assert await sql(url, "SELECT count(*) FROM audit_notices WHERE type = 'gpu.added'") == [(4,)]
+
+
+async def test_a_cancellation_stays_one_though_the_tidying_up_fails(tmp_path):
+    async def cut_off(database):
+        with database.translated():
+            try:
+                await asyncio.Event().wait()
+            finally:
+                raise ConnectionResetError
+
+    async with opened(f"sqlite:///{tmp_path}/ledger.db") as database:
+        task = asyncio.create_task(cut_off(database))
+        await asyncio.sleep(0)
+        task.cancel()
+        await asyncio.wait([task])
+    assert task.cancelled()

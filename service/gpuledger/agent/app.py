@@ -19,7 +19,6 @@ from gpuledger.agent.docker.engine import Engine
 from gpuledger.agent.errors import CannotStart
 from gpuledger.agent.guard import keep_guard, raise_fences
 from gpuledger.agent.hardware import Hardware
-from gpuledger.agent.jobs import first_to_end
 from gpuledger.agent.journal import Journal
 from gpuledger.agent.link import Link
 from gpuledger.agent.locks import exclusive
@@ -30,6 +29,7 @@ from gpuledger.agent.supervisor import Supervisor
 from gpuledger.agent.task import Context
 from gpuledger.client.endpoint import Endpoint
 from gpuledger.core.protocol import MAX_URL_BYTES
+from gpuledger.jobs import first_to_end
 
 DRAIN_SECONDS = 0.5
 

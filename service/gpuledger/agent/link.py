@@ -6,7 +6,6 @@ import random
 from contextlib import suppress
 
 from gpuledger.agent.errors import CannotStart
-from gpuledger.agent.jobs import first_to_end
 from gpuledger.agent.journal import Journal
 from gpuledger.agent.monitor import Monitor
 from gpuledger.agent.service import Service
@@ -15,6 +14,7 @@ from gpuledger.agent.supervisor import Supervisor
 from gpuledger.client.errors import CallFailed, Refused, Unreachable
 from gpuledger.core.requests import Checkpoint, HeartbeatReport, Inventory
 from gpuledger.core.views import Assignments, Pulse
+from gpuledger.jobs import first_to_end, within
 
 RETRY_SECONDS = 0.5
 PATIENCE_SECONDS = 3
@@ -49,7 +49,7 @@ class Link:
     async def require_in_step(self) -> None:
         """Ride out a restart of the service, but not an outage."""
         with suppress(TimeoutError):
-            await asyncio.wait_for(self.in_step.wait(), PATIENCE_SECONDS)
+            await within(PATIENCE_SECONDS, self.in_step.wait())
         if not self.in_step.is_set():
             raise Unreachable(self.trouble or "the service has not answered yet")
 
@@ -116,9 +116,7 @@ class Link:
             for task in list(self._supervisor.tasks.values()):
                 await task.report_backlog()
             with suppress(TimeoutError):
-                await asyncio.wait_for(
-                    self._monitor.news.wait(), spread(min(pulse.interval, FRESH_SECONDS))
-                )
+                await within(spread(min(pulse.interval, FRESH_SECONDS)), self._monitor.news.wait())
 
     def _is_fatal(self, refusal: Refused) -> bool:
         """Only at the start. With tasks to watch, a bad token may be that of a restored backup."""

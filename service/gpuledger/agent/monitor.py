@@ -22,6 +22,7 @@ from gpuledger.agent.task import Task
 from gpuledger.client.errors import CallFailed
 from gpuledger.core.readings import ClaimReading, Reading
 from gpuledger.core.requests import HeartbeatReport, IncidentReport, Outside
+from gpuledger.jobs import within
 
 LAST_LOOK_SECONDS = 0.5  # a sick driver must not keep a release waiting
 LONGEST_LOOK_SECONDS = 2
@@ -78,7 +79,7 @@ class Monitor:
         try:
             while True:
                 with suppress(TimeoutError):
-                    await asyncio.wait_for(self._supervisor.changed.wait(), self._interval)
+                    await within(self._interval, self._supervisor.changed.wait())
                 self._supervisor.changed.clear()
                 await self._look()
                 await self._record_overruns()
@@ -103,7 +104,7 @@ class Monitor:
         """A process that left the cgroup still has its GPU open: the service hears that first."""
         if not task.is_summed_up:
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._look(), LAST_LOOK_SECONDS)
+                await within(LAST_LOOK_SECONDS, self._look())
             task.is_summed_up = True
             task.update(summary=task.record.totals.summary())
         if self.outside and self.outside.keys() & task.record.claim.gpus:

@@ -34,6 +34,7 @@ from gpuledger.core.requests import (
     RunningClaim,
 )
 from gpuledger.core.views import Assignments, ClaimView
+from gpuledger.jobs import end
 
 logger = logging.getLogger(__name__)
 
@@ -73,9 +74,7 @@ class Supervisor:
 
     async def close(self) -> None:
         """Stop watching. The tasks run on."""
-        for watcher in self._watchers:
-            watcher.cancel()
-        await asyncio.gather(*self._watchers, return_exceptions=True)
+        await end(*self._watchers)
         await self._waiters.close()
 
     async def reserve(self, peer: Peer, request: ClaimRequest) -> ClaimView:

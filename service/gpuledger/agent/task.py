@@ -19,7 +19,6 @@ from gpuledger.agent.docker.containers import Containers
 from gpuledger.agent.docker.engine import Engine
 from gpuledger.agent.docker.pen import Pen
 from gpuledger.agent.hardware import Hardware
-from gpuledger.agent.jobs import first_to_end
 from gpuledger.agent.journal import Journal, Record
 from gpuledger.agent.processes import Process
 from gpuledger.agent.protocol import (
@@ -36,6 +35,7 @@ from gpuledger.core.fields import IncidentKind, Limited
 from gpuledger.core.grammar import from_wire
 from gpuledger.core.requests import CommandReport, IncidentReport, ReleaseRequest
 from gpuledger.core.times import show_duration
+from gpuledger.jobs import first_to_end, within
 
 STATUS_SECONDS = 1.0  # how long a release waits for `run` to report the exit status
 RETRY_SECONDS = 0.5
@@ -164,7 +164,7 @@ class Task:
         """A command that has just joined, with no `after`, hears only of what is to come."""
         if not self.stopping.is_set() and after in (None, self.warned.number):
             try:
-                await asyncio.wait_for(self._warning_comes.wait(), WARNING_REPLY_SECONDS)
+                await within(WARNING_REPLY_SECONDS, self._warning_comes.wait())
             except TimeoutError:
                 return Warned(self.warned.number, None)
         return replace(self.warned, is_last=self.stopping.is_set())
@@ -182,7 +182,7 @@ class Task:
             if self.record.claim.exit_status is None:
                 self.update(exit_status=report.exit_status)
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._told.wait(), EXIT_REPLY_SECONDS)
+                await within(EXIT_REPLY_SECONDS, self._told.wait())
             if not self.has_ended:
                 return self._exited("stuck" if self._is_stuck else "emptying")
             return self._exited("recorded" if self._released else "deferred")
@@ -196,7 +196,7 @@ class Task:
 
     async def _report_promptly(self) -> None:
         with suppress(TimeoutError, CallFailed):
-            await asyncio.wait_for(asyncio.shield(self.report_backlog()), EXIT_REPLY_SECONDS)
+            await within(EXIT_REPLY_SECONDS, asyncio.shield(self.report_backlog()))
 
     def _exited(self, outcome: Outcome) -> Exited:
         return Exited(outcome, self.warned.warning if self.stopping.is_set() else None)

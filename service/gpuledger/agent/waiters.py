@@ -7,6 +7,7 @@ from gpuledger.agent.processes import Process
 from gpuledger.agent.service import Service
 from gpuledger.client.errors import CallFailed
 from gpuledger.core.requests import ReleaseRequest
+from gpuledger.jobs import end
 
 
 class Waiters:
@@ -30,7 +31,4 @@ class Waiters:
             watcher.cancel()
 
     async def close(self) -> None:
-        watchers = list(self._watchers.values())
-        for claim in list(self._watchers):
-            self.let_go(claim)
-        await asyncio.gather(*watchers, return_exceptions=True)
+        await end(*self._watchers.values())

@@ -17,6 +17,7 @@ from gpuledger.agent import app as agent_app
 from gpuledger.agent.errors import CannotStart
 from gpuledger.cli import logs, node_setup, welcome
 from gpuledger.core.records import Caller
+from gpuledger.jobs import end
 
 Settings = dict[str, Any]
 Failure = asyncio.Task[None]  # ends only with an error that is fatal
@@ -91,8 +92,7 @@ async def _until_signalled(start: Starter, settings: Settings) -> None:
         living = asyncio.create_task(live(stack))
         await _unless_failed(signalled.wait(), [living])
         logger.info("stopping; running tasks carry on")
-        living.cancel()
-        await asyncio.wait([living])
+        await end(living)
 
 
 async def _unless_failed(job: Coroutine[Any, Any, object], failures: list[Failure]) -> None:

@@ -12,6 +12,7 @@ from aiohttp import web
 from gpuledger.core.errors import NotFound
 from gpuledger.core.protocol import MAX_BODY_BYTES, MAX_URL_BYTES, Problem
 from gpuledger.core.records import Caller
+from gpuledger.jobs import end
 from gpuledger.server import openapi, problems
 from gpuledger.server.auth import BearerTokens
 from gpuledger.server.dashboard.sessions import OneTimeLinks, Sessions
@@ -54,8 +55,7 @@ async def serving(
     finally:
         leader.end_long_polls()
         await runner.cleanup()
-        leading.cancel()
-        await asyncio.gather(leading, return_exceptions=True)
+        await end(leading)
 
 
 def _application(

@@ -6,6 +6,7 @@ from contextlib import suppress
 from gpuledger.core import events as ev
 from gpuledger.core.events import Event
 from gpuledger.core.records import Claim
+from gpuledger.jobs import within
 
 LOG = ("log", "")
 ASSIGNMENTS = ("node", "")
@@ -56,7 +57,7 @@ class Changes:
         waiters.add(future)
         try:
             with suppress(TimeoutError):
-                await asyncio.wait_for(future, seconds)
+                await within(seconds, future)
         finally:
             waiters.discard(future)
             if not waiters and self._waiters.get(topic) is waiters:

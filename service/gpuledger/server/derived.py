@@ -8,6 +8,7 @@ import logging
 from contextlib import suppress
 
 from gpuledger.core import snapshot
+from gpuledger.jobs import within
 from gpuledger.server.writer import Writer
 from gpuledger.store import projection, snapshots
 from gpuledger.store.database import Database, Unavailable
@@ -60,7 +61,7 @@ class Derived:
                 logger.warning("history is behind", extra={"reason": error}, exc_info=not expected)
                 await asyncio.sleep(1)
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._wanted.wait(), REST_SECONDS)
+                await within(REST_SECONDS, self._wanted.wait())
 
     async def _advance_history(self) -> bool:
         """Take in one batch. True if there is more to do straight away."""

@@ -15,6 +15,7 @@ from gpuledger.core.fold import Fold
 from gpuledger.core.readings import Readings
 from gpuledger.core.records import SYSTEM
 from gpuledger.core.requests import Checkpoint
+from gpuledger.jobs import end
 from gpuledger.server.admission import Admission
 from gpuledger.server.derived import Derived
 from gpuledger.server.queue_keeper import QueueKeeper
@@ -160,9 +161,7 @@ class Leader:
                 position, hash_ = writer.committed
                 self._acknowledged = Checkpoint(position, hash_.hex(), writer.now())
             self._term = None
-            for job in jobs:
-                job.cancel()
-            await asyncio.gather(*jobs, return_exceptions=True)
+            await end(*jobs)
 
 
 async def _showing_life(appender: Appender, preparing: Coroutine[Any, Any, Term]) -> Term:
@@ -174,5 +173,4 @@ async def _showing_life(appender: Appender, preparing: Coroutine[Any, Any, Term]
             await asyncio.wait([task], timeout=LIFE_SIGN_SECONDS)
         return task.result()
     finally:
-        task.cancel()
-        await asyncio.gather(task, return_exceptions=True)
+        await end(task)

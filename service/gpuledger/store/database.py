@@ -1,5 +1,6 @@
 """What the rest of the store needs from a database. postgres.py and sqlite.py provide it."""
 
+import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager
@@ -105,5 +106,7 @@ class Database(ABC):
         try:
             yield
         except expected + self.driver_errors as error:
+            if (task := asyncio.current_task()) and task.cancelling():
+                raise asyncio.CancelledError from error  # a failed rollback had taken its place
             cause = error.orig if isinstance(error, DBAPIError) else error
             raise Unavailable(f"database error: {str(cause) or type(cause).__name__}") from error

@@ -11,6 +11,7 @@ import msgspec
 
 from gpuledger.agent.discovery.survey import Survey
 from gpuledger.agent.errors import DiscoveryFailed, NoGpus
+from gpuledger.jobs import within
 
 FIRST_SECONDS = 60  # without persistence mode, waking each card takes seconds
 ANSWER_SECONDS = 10
@@ -51,7 +52,7 @@ class Nvml:
             with suppress(ProcessLookupError):
                 self._worker.kill()
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._worker.wait(), 1)
+                await within(1, self._worker.wait())
                 self._worker = None
 
     async def _ask(self) -> Survey | str:
@@ -74,7 +75,7 @@ class Nvml:
         if self._worker.stdin.is_closing():
             raise BrokenPipeError
         self._worker.stdin.write(b"\n")
-        line = await asyncio.wait_for(self._worker.stdout.readline(), seconds)
+        line = await within(seconds, self._worker.stdout.readline())
         answer: Survey | str = msgspec.json.decode(line, type=Survey | str)
         return answer
 

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from gpuledger.agent.discovery import devices
 from gpuledger.agent.errors import DiscoveryFailed
 from gpuledger.core.requests import GpuReport
+from gpuledger.jobs import within
 
 ASK_SECONDS = 30
 
@@ -27,7 +28,7 @@ async def device_files() -> list[list[str]]:
     except OSError as error:
         raise DiscoveryFailed(f"cannot run `slurmd -G`: {error.strerror}") from None
     try:
-        output, _ = await asyncio.wait_for(slurmd.communicate(), ASK_SECONDS)
+        output, _ = await within(ASK_SECONDS, slurmd.communicate())
     except TimeoutError:
         raise DiscoveryFailed("`slurmd -G` does not answer") from None
     finally:

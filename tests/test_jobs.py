@@ -1,0 +1,28 @@
+import asyncio
+from contextlib import suppress
+
+from gpuledger import jobs
+
+
+async def test_a_job_that_swallows_a_cancellation_is_ended_all_the_same(monkeypatch):
+    monkeypatch.setattr(jobs, "INSIST_SECONDS", 0.01)
+
+    async def stubborn():
+        with suppress(asyncio.CancelledError):
+            await asyncio.Event().wait()
+        await asyncio.Event().wait()
+
+    task = asyncio.create_task(stubborn())
+    await asyncio.sleep(0)
+    await jobs.end(task)
+    assert task.cancelled()
+
+
+async def test_a_cancellation_that_comes_with_the_answer_is_not_lost():
+    answer = asyncio.get_running_loop().create_future()
+    task = asyncio.create_task(jobs.within(60, answer))
+    await asyncio.sleep(0)
+    answer.set_result(None)
+    task.cancel()
+    await asyncio.wait([task])
+    assert task.cancelled()
