@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
+from itertools import repeat
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -126,7 +127,7 @@ class Postgres(Database):
             finally:
                 if driver.is_closed():  # the pool cannot see what we do behind its back
                     await connection.invalidate()
-        return list(map(Entry._make, rows))
+        return list(map(tuple.__new__, repeat(Entry), rows))  # Entry._make, with no Python call
 
     async def _connect(self, settings: dict[str, str], seconds: float) -> "asyncpg.Connection[Any]":
         try:
