@@ -26,3 +26,20 @@ async def test_a_cancellation_that_comes_with_the_answer_is_not_lost():
     task.cancel()
     await asyncio.wait([task])
     assert task.cancelled()
+
+
+async def test_one_who_is_cancelled_while_ending_a_job_still_ends_it():
+    swallowed = asyncio.Event()
+
+    async def stubborn():
+        with suppress(asyncio.CancelledError):
+            await asyncio.Event().wait()
+        swallowed.set()
+        await asyncio.Event().wait()
+
+    task = asyncio.create_task(stubborn())
+    ending = asyncio.create_task(jobs.end(task))
+    await swallowed.wait()
+    ending.cancel()
+    await asyncio.wait([ending])
+    assert (task.cancelled(), ending.cancelled()) == (True, True)

@@ -22,12 +22,17 @@ async def first_to_end(*jobs: Coroutine[Any, Any, object]) -> None:
 
 async def end(*tasks: "asyncio.Task[Any]") -> None:
     """Cancel them until they have ended: a library can swallow a cancellation."""
-    running = {task for task in tasks if not task.done()}
+    running, interruption = {task for task in tasks if not task.done()}, None
     while running:
         for task in running:
             task.cancel()
-        _, running = await asyncio.wait(running, timeout=INSIST_SECONDS)
+        try:
+            _, running = await asyncio.wait(running, timeout=INSIST_SECONDS)
+        except asyncio.CancelledError as error:  # ours, which has to wait for theirs
+            interruption = error
     await asyncio.gather(*tasks, return_exceptions=True)
+    if interruption:
+        raise interruption
 
 
 async def within(seconds: float, job: Awaitable[T]) -> T:

@@ -28,3 +28,10 @@ def test_where_we_were_sent_is_forgotten_once_it_fails():
     whereabouts.leader = "http://c"
     assert whereabouts.lose("http://c")
     assert whereabouts.to_probe() == ["http://b", "http://a"]
+
+
+def test_a_followers_newer_word_replaces_a_leader_that_never_answered():
+    whereabouts = Whereabouts(["http://a"])
+    whereabouts.follow("http://a", "http://b/v1/gpus", "/v1/gpus")
+    whereabouts.hear("http://a", "http://c/readyz")
+    assert whereabouts.to_probe() == ["http://c", "http://a"]

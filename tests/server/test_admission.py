@@ -145,3 +145,16 @@ async def test_a_token_that_is_revoked_before_its_body_comes_does_nothing(api):
     revoked.set()
     async with await asking as response:
         assert response.status == 401
+
+
+async def test_an_agents_poll_does_not_wait_behind_its_repeated_releases(api, monkeypatch):
+    agent, claim = await api.token("n1", "agent", node="n1"), await api.claim()
+    await api.act(claim, "release")
+    derived, caught_up = api.leader.term().derived, asyncio.Event()
+    await derived.history_ready()
+    monkeypatch.setattr(derived, "history_ready", caught_up.wait)
+    repeats = asyncio.gather(*(api.act(claim, "release", token=agent) for _ in range(8)))
+    await under_way(api, 8)
+    await api.ok("GET", "/v1/assignments?node=n1", token=agent)
+    caught_up.set()
+    await repeats

@@ -12,6 +12,7 @@ from harness.daemons import Service
 from harness.faults import harms
 from harness.postgres import running_cluster
 from harness.waiting import until
+from harness.wire import Wire
 from tests.support.api import Api
 from tests.support.ledger import cards
 
@@ -43,7 +44,8 @@ def test_a_follower_sends_callers_on_and_all_move_over_when_the_leader_dies(mach
     leader, follower = pair
     sent_on = until(lambda: (r := answer(follower, "/v1/gpus?node=n1")).status == 307 and r)
     assert sent_on.getheader("Location") == f"{leader.url}/v1/gpus?node=n1"
-    assert answer(follower, "/readyz").status == 503
+    unready = answer(follower, "/readyz")
+    assert (unready.status, unready.getheader("Location")) == (503, f"{leader.url}/readyz")
     through_follower = gpuledger.Client(follower.url, follower.token)
     before, job = through_follower.reserve(task="a/b c", duration=600), machine.job()
     assert follower.admin.get("/v1/tasks/a%2Fb%20c", dict)["claims"][0]["id"] == before.id
@@ -62,11 +64,23 @@ def test_a_frozen_leader_is_deposed_and_on_waking_neither_writes_nor_shows_its_v
     leader, follower = pair
     with ExitStack() as stack:
         with harms.frozen(leader):
-            machine.cli("run", "--gpus", "4", "true")
+            machine.cli("run", "--no-wait", "--gpus", "4", "true")
             stale = stack.enter_context(asking(leader, "/v1/assignments"))
         assert stale.getresponse().status in (307, 503)
     until(lambda: answer(leader, "/v1/gpus").getheader("Location") == f"{follower.url}/v1/gpus")
     assert "is whole" in machine.as_admin("audit", "verify").stdout
+
+
+def test_reserve_makes_one_claim_though_the_answer_to_it_is_lost(machine):
+    service = machine.serve()
+    service.admin.call("PUT", "/v1/nodes/n1", dict, {"gpus": cards("GPU-a", "GPU-b")})
+    with Wire(int(service.url.rpartition(":")[2])) as wire:
+        wire.drop_after(b'"duration"')
+        given = {"GPULEDGER_URL": f"http://127.0.0.1:{wire.port}", "GPULEDGER_TOKEN": service.token}
+        printed = machine.cli("reserve", "--for", "1h", env=given).stdout
+        assert wire.dropped.is_set()
+    held = service.admin.get("/v1/assignments", dict)["claims"]
+    assert [claim["id"] for claim in held] == printed.split()
 
 
 def test_a_follower_outlasts_a_database_that_is_dropped_for_a_restore(cluster, pair):

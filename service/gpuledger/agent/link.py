@@ -89,7 +89,12 @@ class Link:
 
         self._accept(pulse)
         jobs = [self._slurm.keep_telling(self._service)] if self._slurm else []
-        await first_to_end(self._follow(pulse.interval), self._beat(report.inventory), *jobs)
+        await first_to_end(
+            self._follow(pulse.interval),
+            self._beat(report.inventory),
+            self._service.in_doubt.wait(),
+            *jobs,
+        )
 
     async def _follow(self, wait: float) -> None:
         after = None

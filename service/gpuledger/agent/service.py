@@ -1,5 +1,6 @@
 """The calls that the agent makes to the service."""
 
+import asyncio
 import secrets
 from contextlib import suppress
 from typing import TypeVar
@@ -12,6 +13,9 @@ from gpuledger.core import requests as rq
 from gpuledger.core.errors import Conflict, NotFound
 from gpuledger.core.protocol import KEY_HEADER, NODE_HEADER, USER_HEADER
 from gpuledger.core.views import Assignments, ClaimView, Pulse, TaskView
+from gpuledger.jobs import within
+
+REPORT_SECONDS = 8
 
 T = TypeVar("T")
 
@@ -28,10 +32,15 @@ class Service:
         # The header makes even an admin's token no more than this node's agent.
         self.client = AsyncClient(endpoint, {NODE_HEADER: node})
         self._can_fail_over = endpoint.whereabouts.has_several
+        self.in_doubt = asyncio.Event()  # the leader may have changed, and would want a report
+        self._has_reported = asyncio.Event()
 
     async def report(self, report: rq.Report) -> Pulse:
         path = route("/v1/nodes/{}/report", self.node)
-        return await self.client.call("POST", path, Pulse, report, timeout=30)
+        pulse = await self.client.call("POST", path, Pulse, report, timeout=30)
+        self.in_doubt.clear()
+        self._has_reported.set()
+        return pulse
 
     async def heartbeat(self, report: rq.HeartbeatReport) -> Pulse:
         path = route("/v1/nodes/{}/heartbeat", self.node)
@@ -106,8 +115,13 @@ class Service:
         try:
             return await self.client.call(method, path, reply, body, headers=headers)
         except CallFailed as error:
-            if not (error.is_passing and self._can_fail_over):
+            is_busy = isinstance(error, Refused) and error.status == 429
+            if is_busy or not (error.is_passing and self._can_fail_over):
                 raise
+        self._has_reported.clear()
+        self.in_doubt.set()
+        with suppress(TimeoutError):  # a new leader grants nothing here before our report
+            await within(REPORT_SECONDS, self._has_reported.wait())
         return await self.client.call(method, path, reply, body, headers=headers)
 
 

@@ -1,7 +1,9 @@
 """`reserve`, `extend` and `release`."""
 
+import secrets
 import shlex
 import sys
+import time
 from collections.abc import Iterator
 from datetime import UTC, datetime
 from typing import Any
@@ -13,11 +15,14 @@ from gpuledger.cli.output import count, print_json, say, tell
 from gpuledger.client import connect
 from gpuledger.client.blocking import Client
 from gpuledger.client.endpoint import route
-from gpuledger.client.errors import Refused
+from gpuledger.client.errors import CallFailed, Refused
 from gpuledger.core.errors import Forbidden, NotFound
-from gpuledger.core.requests import ExtendRequest, LiftRequest, ReleaseRequest
+from gpuledger.core.protocol import KEY_HEADER
+from gpuledger.core.requests import ClaimRequest, ExtendRequest, LiftRequest, ReleaseRequest
 from gpuledger.core.times import show_duration
 from gpuledger.core.views import Assignments, ClaimView, TaskView
+
+RETRY_SECONDS = 1
 
 claim_or_task = click.argument(
     "name", metavar="CLAIM|TASK", envvar="GPULEDGER_CLAIM", shell_complete=completion.claims
@@ -47,8 +52,7 @@ def reserve(lease: bool, as_json: bool, **demand: Any) -> None:
     """
     request = options.claim_request(**demand)
     client = connect.client(privileged=request.owner is not None)
-    first = client.call("POST", "/v1/claims", ClaimView, request)
-    first = waiting.until_granted(client, first, demand["timeout"], tell)
+    first = waiting.until_granted(client, _ask(client, request), demand["timeout"], tell)
     claims = (
         [c for c in _of_task(client, first.task) if c.gang == first.id] if first.gang else [first]
     )
@@ -69,6 +73,18 @@ def reserve(lease: bool, as_json: bool, **demand: Any) -> None:
         raise
     if not as_json:
         _explain(claims, name, lease)
+
+
+def _ask(client: Client, request: ClaimRequest) -> ClaimView:
+    """Twice if need be, with one key: a takeover can swallow the answer to a claim that stands."""
+    key = {KEY_HEADER: secrets.token_hex(12)}
+    try:
+        return client.call("POST", "/v1/claims", ClaimView, request, key)
+    except CallFailed as error:
+        if not error.is_passing:
+            raise
+    time.sleep(RETRY_SECONDS)
+    return client.call("POST", "/v1/claims", ClaimView, request, key)
 
 
 def _explain(claims: list[ClaimView], name: str, lease: bool) -> None:

@@ -84,6 +84,7 @@ class AsyncClient:
                     if response.status == HTTPStatus.OK:
                         whereabouts.leader = url
                         return url
+                    whereabouts.hear(url, response.headers.get("Location"))
                 except (aiohttp.ClientError, OSError) as error:
                     trouble = f"{url}: {str(error) or 'no answer in time'}"
             await asyncio.sleep(PAUSE_SECONDS * random.uniform(1, 3))  # not a fleet at once

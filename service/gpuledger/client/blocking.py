@@ -95,9 +95,10 @@ class Client:
                 try:
                     with closing(self._connect(url, PROBE_SECONDS)) as connection:
                         connection.request("GET", urlsplit(url).path + "/readyz")
-                        if connection.getresponse().status == HTTPStatus.OK:
+                        if (response := connection.getresponse()).status == HTTPStatus.OK:
                             whereabouts.leader = url
                             return url
+                        whereabouts.hear(url, response.getheader("Location"))
                 except (OSError, http.client.HTTPException) as error:
                     trouble = f"{url}: {error}"
             time.sleep(PAUSE_SECONDS)

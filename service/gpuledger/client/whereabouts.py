@@ -36,15 +36,22 @@ class Whereabouts:
         return self._only != url
 
     def follow(self, url: str, location: str | None, path: str) -> bool:
-        """Look where a follower sends us, unless our token would be less safe there."""
+        """A follower has sent us on. True if we are to look for the leader and ask again."""
+        self.lose(url)
+        if self.hear(url, location, path):
+            self.leader = None
+        return self.leader != url
+
+    def hear(self, url: str, location: str | None, path: str = "/readyz") -> bool:
+        """Note where a follower points, unless our token would be less safe there."""
         leader, found, _ = (location or "").partition("?")[0].rpartition(path.partition("?")[0])
         if not found or urlsplit(leader).scheme != urlsplit(url).scheme:
             return False
-        self.lose(url)
         # A leader behind a proxy may give its own loopback, where we would find a stranger.
-        if _is_local(url) or not _is_local(leader):
-            self.leader, self._told = None, leader
-        return self.leader is None
+        if _is_local(leader) and not _is_local(url):
+            return False
+        self._told = leader
+        return True
 
 
 def _is_local(url: str) -> bool:

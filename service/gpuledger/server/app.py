@@ -17,7 +17,7 @@ from gpuledger.server import openapi, problems
 from gpuledger.server.auth import BearerTokens
 from gpuledger.server.dashboard.sessions import OneTimeLinks, Sessions
 from gpuledger.server.dashboard.site import Site, is_from_browser
-from gpuledger.server.leader import Leader
+from gpuledger.server.leader import Elsewhere, Leader
 from gpuledger.server.pacing import PACE, Pace
 from gpuledger.server.routes import ALL
 from gpuledger.server.routing import endpoint
@@ -71,9 +71,12 @@ def _application(
     async def readiness(request: web.Request) -> web.Response:
         try:
             await leader.term().writer.settled()
-        except Unavailable:
+        except Unavailable as error:
             # The reason can name the database, and this route takes no token.
-            return problems.of(Unavailable("not accepting writes; the service's log says why"))
+            response = problems.of(Unavailable("not accepting writes; the service's log says why"))
+            if isinstance(error, Elsewhere):
+                response.headers["Location"] = f"{error.url}/readyz"
+            return response
         return web.json_response({"status": "ready"})
 
     async def description(request: web.Request) -> web.Response:

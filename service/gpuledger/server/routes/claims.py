@@ -172,7 +172,8 @@ async def find(call: Call, claim_id: str) -> Claim:
 
 
 async def _story(call: Call, claim_id: str) -> Story:
-    await call.take_turn()
+    if call.caller.role != "agent":  # whose poll for orders must not wait behind the history
+        await call.take_turn()
     await call.term.derived.history_ready()
     found = await stories.of_claims(call.term.database, [claim_id])
     if not found:
