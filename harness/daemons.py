@@ -86,7 +86,6 @@ class Service(Daemon):
         self.token = token or secrets.token_hex(16)
         self.admin = self.client(self.token)
         environment = clean_environment(GPULEDGER_ADMIN_TOKEN=self.token)
-        self.database = database
         if database:
             environment["GPULEDGER_DATABASE"] = database
         super().__init__(

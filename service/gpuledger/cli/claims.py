@@ -22,8 +22,6 @@ from gpuledger.core.requests import ClaimRequest, ExtendRequest, LiftRequest, Re
 from gpuledger.core.times import show_duration
 from gpuledger.core.views import Assignments, ClaimView, TaskView
 
-RETRY_SECONDS = 1
-
 claim_or_task = click.argument(
     "name", metavar="CLAIM|TASK", envvar="GPULEDGER_CLAIM", shell_complete=completion.claims
 )
@@ -83,7 +81,7 @@ def _ask(client: Client, request: ClaimRequest) -> ClaimView:
     except CallFailed as error:
         if not error.is_passing:
             raise
-    time.sleep(RETRY_SECONDS)
+    time.sleep(waiting.RETRY_SECONDS)
     return client.call("POST", "/v1/claims", ClaimView, request, key)
 
 

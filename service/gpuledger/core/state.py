@@ -120,9 +120,9 @@ class State:
             self.preemptible.setdefault(claim.node, {})[claim.id] = None
         for gpu in claim.gpus:
             self.holders.setdefault(gpu.uuid, {})[claim.id] = claim.share_milli
-            if gpu.parent:
-                self._sliced.setdefault(gpu.parent, {})[claim.id] = None
-        self._touch_cards(claim)
+        for parent in _parents(claim):
+            self._sliced.setdefault(parent, {})[claim.id] = None
+        self._touch((*claim.uuids, *_parents(claim)))
 
     def remove_claim(self, claim: Claim) -> None:
         del self.claims[claim.id]
@@ -133,9 +133,9 @@ class State:
             _drop(self.preemptible, claim.node, claim.id)
         for gpu in claim.gpus:
             _drop(self.holders, gpu.uuid, claim.id)
-            if gpu.parent and claim.id in self._sliced.get(gpu.parent, ()):
-                _drop(self._sliced, gpu.parent, claim.id)
-        self._touch_cards(claim)
+        for parent in _parents(claim):
+            _drop(self._sliced, parent, claim.id)
+        self._touch((*claim.uuids, *_parents(claim)))
 
     def replace_claim(self, claim: Claim) -> None:
         old, self.claims[claim.id] = self.claims[claim.id], claim
@@ -269,14 +269,11 @@ class State:
     def _entry(self, node: Node) -> Entry | None:
         if self.why_closed(node):
             return None
-        offers: list[Offer] = []
-        for gpu in node.gpus:
-            shares = self.holders.get(gpu.uuid)
-            free = WHOLE - sum(shares.values()) if shares else WHOLE
-            if free > 0 and not (self.why_withheld if node.outsiders else self.why_unfit)(
-                node, gpu
-            ):
-                offers.append((gpu, free))
+        offers: list[Offer] = [
+            (gpu, free)
+            for gpu in node.gpus
+            if (free := self.free_milli(gpu.uuid)) > 0 and not self.why_withheld(node, gpu)
+        ]
         cpus, mem = self.booked_on(node.name).free_cpus_and_mem(node.resources)
         return entry(self.sizes[node.name], offers, cpus, mem)
 
@@ -292,6 +289,8 @@ class State:
         self.quotas.count(claim, sign)
         if claim.resources:
             self._booked.setdefault(claim.node, Booked()).count(claim.resources, sign)
+        if claim.node in self.nodes:
+            self._changed([claim.node])
 
     def _count_sizes(self, node: str, sign: int) -> None:
         self.never_fits.clear()
@@ -308,14 +307,6 @@ class State:
             for gpu in old.gpus:
                 _drop(self.homes, gpu.uuid, name)
 
-    def _touch_cards(self, claim: Claim) -> None:
-        nodes = {claim.node: None} if claim.node in self.nodes else {}
-        for gpu in claim.gpus:
-            for uuid in (gpu.uuid, gpu.parent) if gpu.parent else (gpu.uuid,):
-                for node in self.homes.get(uuid, ()):
-                    nodes[node] = None
-        self._changed(nodes)
-
     def _touch(self, uuids: Iterable[str]) -> None:
         for uuid in uuids:
             self._changed(self.homes.get(uuid, ()))
@@ -327,6 +318,10 @@ class State:
 
 
 _UNBOOKED = Booked()
+
+
+def _parents(claim: Claim) -> set[str]:
+    return {gpu.parent for gpu in claim.gpus if gpu.parent}
 
 
 def _drop(index: dict[K, dict[str, V]], key: K, member: str) -> None:

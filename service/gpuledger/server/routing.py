@@ -8,7 +8,6 @@ import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
-from math import inf
 from typing import Annotated, Any, TypeVar, get_type_hints
 
 import msgspec
@@ -246,9 +245,15 @@ def _query(request: web.Request) -> dict[str, str]:
     return {name: value for name, value in joined.items() if value}
 
 
+def is_body_within(request: web.Request, limit: int) -> bool:
+    """Whether the headers alone show it: a chunked or compressed body can be of any size."""
+    length = request.content_length
+    return length is not None and length <= limit and "Content-Encoding" not in request.headers
+
+
 async def _read(call: Call) -> bytes:
     request, length = call.request, call.request.content_length
-    is_small = (length or inf) <= LARGE_BYTES and "Content-Encoding" not in request.headers
+    is_small = is_body_within(request, LARGE_BYTES)
     try:
         if is_small and request.content.is_eof():  # it came with the headers
             return await request.read()

@@ -19,7 +19,7 @@ from gpuledger.server.dashboard.pages import PAGES
 from gpuledger.server.dashboard.sessions import SESSION_LIFE, OneTimeLinks, Sessions
 from gpuledger.server.dashboard.visit import Download, Page, Visit
 from gpuledger.server.leader import Elsewhere, Leader
-from gpuledger.server.routing import Route, checked
+from gpuledger.server.routing import Route, checked, is_body_within
 from gpuledger.server.writer import Writer
 
 RETRY_SECONDS = 2
@@ -121,12 +121,7 @@ class Site:
 
 async def _token_in_form(request: web.Request) -> str:
     """Anyone may send this, so it is kept small and brief."""
-    length = request.content_length
-    if (
-        length is not None
-        and length <= MAX_FORM_BYTES
-        and "Content-Encoding" not in request.headers
-    ):
+    if is_body_within(request, MAX_FORM_BYTES):
         with suppress(ValueError, LookupError, TimeoutError, web.RequestPayloadError):
             async with asyncio.timeout(FORM_SECONDS):
                 return str((await request.post()).get("token", ""))
