@@ -60,11 +60,18 @@ def test_a_follower_sends_callers_on_and_all_move_over_when_the_leader_dies(mach
     machine.cli("run", "--gpus", "4", "true")
 
 
-def test_a_frozen_leader_is_deposed_and_on_waking_neither_writes_nor_shows_its_view(machine, pair):
+@pytest.mark.parametrize("caller", ["python", "run"])
+def test_a_frozen_leader_is_deposed_and_on_waking_neither_writes_nor_shows_its_view(
+    machine, pair, caller
+):
     leader, follower = pair
     with ExitStack() as stack:
         with harms.frozen(leader):
-            machine.cli("run", "--no-wait", "--gpus", "4", "true")
+            if caller == "run":
+                machine.cli("run", "--no-wait", "--gpus", "4", "true")
+            else:
+                with gpuledger.Client(f"{leader.url},{follower.url}", leader.token).claim(gpus=4):
+                    pass
             stale = stack.enter_context(asking(leader, "/v1/assignments"))
         assert stale.getresponse().status in (307, 503)
     until(lambda: answer(leader, "/v1/gpus").getheader("Location") == f"{follower.url}/v1/gpus")
@@ -86,7 +93,7 @@ def test_reserve_makes_one_claim_though_the_answer_to_it_is_lost(machine):
 def test_a_follower_outlasts_a_database_that_is_dropped_for_a_restore(cluster, pair):
     leader, follower = pair
     until(lambda: answer(follower, "/v1/gpus").status == 307)
-    name = cluster.sql(leader.database, "SELECT current_database()")
+    name = cluster.sql(leader.environment["GPULEDGER_DATABASE"], "SELECT current_database()")
     cluster.sql(cluster.url("postgres"), f"DROP DATABASE {name} WITH (FORCE)")
     until(lambda: "does not exist" in follower.log.read_text())
     leader.kill()
