@@ -44,8 +44,10 @@ pins:
 	$(BIN)/pip install --quiet --editable '.[dev]'
 	$(BIN)/pip freeze --exclude-editable > constraints.txt
 
+# An older pip's script imports `re`, which adds a fifth to the time of `gpuledger run`.
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
+	$(INSTALL) 'pip>=25.2'
 
 $(VENV)/.product: pyproject.toml constraints.txt | $(BIN)/pip
 	$(INSTALL) --editable .

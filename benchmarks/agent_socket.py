@@ -105,7 +105,7 @@ class Node:
         """From when a task is moved out of its cgroup until it is back. None if it never is."""
         place = Path(f"/proc/{pid}/cgroup")
         confined, began = place.read_text(), time.perf_counter()
-        for directory in self.root.directories:
+        for directory in map(Path, self.root.directories):
             if any(directory.glob("claim-*")):
                 files.write(directory / "cgroup.procs", str(pid))
         with suppress(TimeoutError):

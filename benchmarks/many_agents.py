@@ -1,6 +1,6 @@
 """Thousands of agents on long poll: how soon one hears of a change, and a restart under them all.
 
-They are stand-ins in this one process. Each has its own token and two connections, and sends what
+They are stand-ins in this one process. Each has its own token and connection, and sends what
 a real agent with eight GPUs does, as often.
 """
 
@@ -14,14 +14,15 @@ import sys
 import tempfile
 from contextlib import suppress
 from statistics import quantiles
-from time import monotonic
+from time import monotonic, time
 
 import msgspec
 import uvloop
 
 from benchmarks.load import verdict
 from gpuledger.agent import sync
-from gpuledger.api.views.fleet import Pulse
+from gpuledger.api.protocol import CLOCK_HEADER, NODE_HEADER
+from gpuledger.api.views.fleet import Polled
 from gpuledger.server.http.connection_limits import ConnectionLimits
 from harness.daemons import Service
 from harness.postgres import running_cluster
@@ -32,20 +33,22 @@ NODE_TIMEOUT = 30  # the default
 class Connection:
     """Just enough HTTP, so that the stand-ins leave the cores to the service."""
 
-    def __init__(self, port, token):
+    def __init__(self, port, token, node=None):
         self._port, self._token, self._writer = port, token, None
+        self._headers = f"\r\n{NODE_HEADER}: {node}" if node else ""
 
     async def call(self, method, path, body=b""):
         if self._writer is None:
             self._reader, self._writer = await asyncio.open_connection("127.0.0.1", self._port)
         head = f"{method} {path} HTTP/1.1\r\nHost: ledger\r\nAuthorization: Bearer {self._token}"
+        head += f"\r\n{CLOCK_HEADER}: {time():.3f}{self._headers}"
         self._writer.write(f"{head}\r\nContent-Length: {len(body)}\r\n\r\n".encode() + body)
         headers = await self._reader.readuntil(b"\r\n\r\n")
         length = int(headers.partition(b"Content-Length: ")[2].partition(b"\r")[0])
         reply = await self._reader.readexactly(length)
         if headers[9:10] != b"2":
             raise ConnectionError(reply)
-        return json.loads(reply)
+        return reply
 
     def close(self):
         if self._writer:
@@ -56,51 +59,45 @@ class Connection:
 class Agent:
     def __init__(self, name, port, token):
         self.name, self.is_in_step, self.news = name, False, None
-        self._calls, self._polls = Connection(port, token), Connection(port, token)
+        self._connection = Connection(port, token, name)
         gpus = [{"uuid": f"GPU-{name}-{n}", "minor": n, "model": "H100"} for n in range(8)]
         report = {"inventory": {"gpus": gpus}, "enforcement": "cgroup-v2", "supervisor": name}
         figures = {"utilisation": 50, "memory_used_mib": 9, "power_watts": 90, "temperature_c": 40}
         readings = [{"uuid": gpu["uuid"], "age_seconds": 1, **figures} for gpu in gpus]
-        self._report, self._beat = report, json.dumps({"gpus": readings}).encode()
+        self._report, self._readings = report, {"gpus": readings}
 
     async def run(self):
         while True:
-            jobs = []
             try:
                 with suppress(OSError, EOFError):
-                    pulse = await self._tell("report", json.dumps(self._report).encode())
+                    await self._tell("report", self._report)
                     self.is_in_step = True
-                    jobs = [
-                        asyncio.create_task(job(pulse))
-                        for job in (self._follow, self._keep_beating)
-                    ]
-                    await asyncio.gather(*jobs)
+                    await self._follow()
             finally:
                 self.is_in_step = False
-                for job in jobs:
-                    job.cancel()
-                self._calls.close()
-                self._polls.close()
+                self._connection.close()
             await asyncio.sleep(sync.RETRY_SECONDS * random.uniform(0.2, 1))
 
-    async def _follow(self, pulse):
-        path, after = f"/v1/assignments?node={self.name}&supervisor={self.name}", ""
+    async def _follow(self):
+        """As `ServiceSync._follow_claims` does."""
+        poll, due = {}, monotonic()
         while True:
-            wait = sync.jittered(sync.POLL_INTERVALS * pulse.interval)
-            reply = await self._polls.call("GET", f"{path}&wait={wait:.3f}{after}")
-            after = f"&after={reply['position']}"
-            if reply["claims"] and self.news and not self.news.done():
+            polled = await self._tell("poll", {"supervisor": self.name, **poll})
+            if polled.claims and self.news and not self.news.done():
                 self.news.set_result(monotonic())
-
-    async def _keep_beating(self, pulse):
-        while True:
-            pulse = await self._tell("heartbeat", self._beat)
-            await asyncio.sleep(sync.heartbeat_pause(pulse))
+            if polled.changed:
+                await asyncio.sleep(sync.GATHER_SECONDS)
+            poll = {"after": polled.position}
+            if not polled.changed or monotonic() >= due:
+                poll, due = poll | self._readings, monotonic() + sync.heartbeat_pause(polled)
+            poll["wait"] = max(0, due - monotonic())
 
     async def _tell(self, route, body):
-        reply = await self._calls.call("POST", f"/v1/nodes/{self.name}/{route}", body)
-        self._report["seen"] = {"position": reply["position"], "hash": reply["hash"]}
-        return msgspec.convert(reply, Pulse)
+        path = f"/v1/nodes/{self.name}/{route}"
+        reply = await self._connection.call("POST", path, msgspec.json.encode(body))
+        polled = msgspec.json.decode(reply, type=Polled)
+        self._report["seen"] = {"position": polled.position, "hash": polled.hash}
+        return polled
 
 
 async def all_in_step(agents):
@@ -165,7 +162,7 @@ def main():
     given = parser.parse_args()
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-    room = ConnectionLimits(most).max_connections // 2
+    room = ConnectionLimits(most).max_connections
     if given.agents >= room:
         sys.exit(f"with a limit of {most:,} open files, the service takes under {room:,} agents")
     gc.disable()  # our own pauses are not the service's

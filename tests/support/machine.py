@@ -167,7 +167,9 @@ class Machine:
         return [event["data"] for event in events if event["type"] == type_]
 
     def claim_cgroups(self):
-        return [path for directory in self.root.directories for path in directory.glob("claim-*")]
+        return [
+            path for directory in self.root.directories for path in Path(directory).glob("claim-*")
+        ]
 
     def _remove_cgroups(self):
         if os.geteuid() == 0:

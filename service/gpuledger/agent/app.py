@@ -70,7 +70,7 @@ async def running(node: Node, endpoint: Endpoint) -> AsyncIterator[Running]:
     async with AsyncExitStack() as stack:
         stack.callback(choice.tidy, node.root)
         service = Service(endpoint, node.name, node.address)
-        stack.push_async_callback(service.client.close)
+        stack.push_async_callback(service.close)
         journal, hardware, observer = node.journal, node.hardware, node.observer
         notes = ExitNotes(Path(f"{node.socket}.exits"))
         context = TaskContext(journal, service, hardware, node.grace, node.workloads, notes)

@@ -1,9 +1,12 @@
-"""Keeps the service and this node in sync: a full report, then heartbeats and a long poll."""
+"""Keeps the service and this node in sync: a full report, and then one long poll after another."""
 
 import asyncio
 import logging
 import random
 from contextlib import suppress
+from time import monotonic
+
+from msgspec.structs import asdict
 
 from gpuledger.agent.errors import CannotStart
 from gpuledger.agent.jobs.launcher import JobLauncher
@@ -12,28 +15,24 @@ from gpuledger.agent.monitoring.monitor import Monitor
 from gpuledger.agent.observers.observer import Observer
 from gpuledger.agent.service.client import Service
 from gpuledger.agent.tasks.supervisor import Supervisor
-from gpuledger.api.requests.reports import Checkpoint, HeartbeatReport, Report
-from gpuledger.api.views.fleet import Assignments, Pulse
+from gpuledger.api.requests.reports import Checkpoint, HeartbeatReport, Poll, Report
+from gpuledger.api.views.fleet import Polled, Pulse
 from gpuledger.client.errors import CallFailed, Refused, Unreachable
 from gpuledger.concurrency import first_to_end, within
 
 RETRY_SECONDS = 0.5
 SYNC_WAIT_SECONDS = 3
 FRESH_SECONDS = 5  # between readings, unless the fleet is so large that the service asks for more
-# A poll lasts this many heartbeat intervals, since heartbeats notice a lost service. Four can be a
-# node timeout, after which the service would let a second agent take the node.
-POLL_INTERVALS = 3
+# Changes come in bursts, such as a command's reserve and assign. After this pause one call covers
+# the rest of a burst, and that call does not hold up the command's start.
+GATHER_SECONDS = 0.05
 
 logger = logging.getLogger(__name__)
 
 
-def jittered(seconds: float) -> float:
-    """Shortens a wait at random, so that agents that return together stop calling together."""
-    return seconds * random.uniform(0.6, 1)
-
-
 def heartbeat_pause(pulse: Pulse) -> float:
-    return jittered(min(pulse.interval, max(FRESH_SECONDS, pulse.spacing)))
+    """Shortened at random, so that agents that return together stop calling together."""
+    return max(min(pulse.interval, FRESH_SECONDS), pulse.spacing) * random.uniform(0.7, 1)
 
 
 class ServiceSync:
@@ -86,11 +85,9 @@ class ServiceSync:
                 raise
             # The node takes no new claims, but its running tasks must still be able to end.
             self._note_trouble(error)
-            pulse = await self._heartbeat(HeartbeatReport())
-            self._supervisor.follow(
-                await self._service.assignments(self._journal.supervisor_id, None, 0), ()
-            )
-            await asyncio.sleep(min(pulse.interval, 2))
+            polled = await self._poll(HeartbeatReport())
+            self._supervisor.follow(polled, ())
+            await asyncio.sleep(min(polled.interval, 2))
             return
         if self.trouble or not self._ever_reported:
             logger.info("in step with the service", extra={"position": pulse.position})
@@ -99,37 +96,43 @@ class ServiceSync:
 
         self._accept(pulse)
         observing = [self.observer.keep_reporting(self._service)] if self.observer else []
-        wait = POLL_INTERVALS * pulse.interval
-        loops = self._follow_assignments(wait), self._send_heartbeats(report)
+        loops = self._follow_claims(), self._send_changes(report, pulse.interval)
         await first_to_end(*loops, self._service.report_wanted.wait(), *observing)
 
-    async def _follow_assignments(self, wait: float) -> None:
-        after = None
-        while True:
-            running = self._supervisor.live()
-            assignments = await self._service.assignments(
-                self._journal.supervisor_id, after, jittered(wait)
-            )
-            # A service that still wants our report may run on a backup, so it is not obeyed.
-            if not (self._accept(assignments) and self._supervisor.follow(assignments, running)):
-                return
+    async def _follow_claims(self) -> None:
+        """Each poll is a heartbeat too, and lasts until the next readings are due."""
+        running, due = self._supervisor.live(), monotonic()
+        assignments = polled = await self._poll(HeartbeatReport())
+        # A service that still wants our report may run on a backup, so it is not obeyed.
+        while self._accept(polled) and self._supervisor.follow(assignments, running):
             self._jobs.follow(assignments.claims)
-            after = assignments.position
+            if polled.changed:
+                await asyncio.sleep(GATHER_SECONDS)
+            readings = HeartbeatReport()
+            if not polled.changed or monotonic() >= due:
+                readings, due = self._monitor.heartbeat(), monotonic() + heartbeat_pause(polled)
+            running = self._supervisor.live()
+            polled = await self._poll(readings, polled.position, due - monotonic())
+            if polled.changed:
+                assignments = polled
 
-    async def _send_heartbeats(self, reported: Report) -> None:
+    async def _send_changes(self, reported: Report, interval: float) -> None:
+        """Sends what cannot wait for the next poll, or does not fit in one."""
+        urgent = self._monitor.has_urgent_work
         while True:
-            self._monitor.has_urgent_work.clear()
+            is_urgent = urgent.is_set()
+            urgent.clear()
             report = self._supervisor.report(self._monitor.outside)
             if (report.inventory, report.fences) != (reported.inventory, reported.fences):
                 await self._report(report)
                 reported = report
-            pulse = await self._heartbeat(self._monitor.heartbeat())
-            if not self._accept(pulse):
+            if is_urgent and not self._accept(await self._heartbeat()):
                 return
             for task in list(self._supervisor.tasks.values()):
-                await task.report_backlog()
+                await task.reports.send()
             with suppress(TimeoutError):
-                await within(heartbeat_pause(pulse), self._monitor.has_urgent_work.wait())
+                await within(min(interval, FRESH_SECONDS), urgent.wait())
+                await asyncio.sleep(GATHER_SECONDS)
 
     async def _report(self, report: Report) -> Pulse:
         pulse = await self._service.report(report)
@@ -137,8 +140,17 @@ class ServiceSync:
         self._supervisor.revocations.add(pulse.revoked)
         return pulse
 
-    async def _heartbeat(self, report: HeartbeatReport) -> Pulse:
-        pulse = await self._service.heartbeat(report)
+    async def _poll(
+        self, readings: HeartbeatReport, after: int | None = None, wait: float = 0
+    ) -> Polled:
+        supervisor, wait = self._journal.supervisor_id, max(0, round(wait, 3))
+        poll = Poll(**asdict(readings), supervisor=supervisor, after=after, wait=wait)
+        polled = await self._service.poll(poll)
+        self._supervisor.revocations.add(polled.revoked)
+        return polled
+
+    async def _heartbeat(self) -> Pulse:
+        pulse = await self._service.heartbeat(self._monitor.heartbeat())
         self._supervisor.revocations.add(pulse.revoked)
         return pulse
 
@@ -147,7 +159,7 @@ class ServiceSync:
         bad_token = refusal.status in (401, 403) and not self._supervisor.tasks
         return not self._ever_reported and (bad_token or refusal.problem.kind == "node-taken")
 
-    def _accept(self, answer: Pulse | Assignments) -> bool:
+    def _accept(self, answer: Pulse) -> bool:
         """False if the service wants a report. Its log may differ, so our checkpoint is kept."""
         if not answer.report_needed:
             self._journal.note_checkpoint(Checkpoint(answer.position, answer.hash, answer.time))

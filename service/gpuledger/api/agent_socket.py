@@ -87,6 +87,7 @@ class Started(Struct, frozen=True):
     container: ContainerSetup | None = None
     exit_note: ExitNoteFiles | None = None
     unset: list[str] = []  # the caller's variables that the command must not inherit
+    warnings: int = 0  # the number of the last `Warned` from before this command
 
 
 class Exit(Body, frozen=True):

@@ -17,6 +17,7 @@ from gpuledger.api.codes import JobCode
 from gpuledger.api.job_endings import code_of_stop
 from gpuledger.api.runner_messages import Launch
 from gpuledger.cli.run import wrapper
+from gpuledger.cli.run.watcher import Watcher, exit_of
 from gpuledger.client import gang_environment
 from gpuledger.client.jobs import submission
 from gpuledger.client.jobs.directory import JobDirectory, Marker, Slot
@@ -140,14 +141,14 @@ class Worker:
             signal.pthread_sigmask(signal.SIG_SETMASK, ())
             wrapper.exec_in_claim(launch.socket, start, lambda _: command, to_parent, environment)
         os.close(to_parent)
-        watcher = wrapper.Watcher(launch.socket, from_child)
+        watcher = Watcher(launch.socket, from_child)
         watcher.start()
         code = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
 
         if not watcher.has_joined():
             self._record(marker, Ending("interrupted", launch.node))
             return
-        status, killed_by = wrapper.exit_of(code)
+        status, killed_by = exit_of(code)
 
         def ending() -> Ending:
             how = code_of_stop(watcher.stopped_for) if watcher.stopped_for else "exited"

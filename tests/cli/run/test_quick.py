@@ -1,4 +1,6 @@
 import shlex
+import subprocess
+import sys
 
 import pytest
 
@@ -58,3 +60,15 @@ def test_a_run_with_usual_flags_loads_none_of_the_slow_modules(machine):
         assert names.isdisjoint({"click", "msgspec", "http.client", "subprocess"})
     assert "could be minutes" in machine.cli("run", "--for", "30", "true", status=2).stderr
     assert len(machine.events("claim.reserved")) == 2
+
+
+def test_nothing_before_the_fork_loads_the_slow_parts_of_the_standard_library():
+    code = """if True:
+        import sys
+        before = set(sys.modules)
+        import gpuledger.cli.entry, gpuledger.cli.run.quick, gpuledger.cli.run.wrapper
+        print(*set(sys.modules) - before)
+    """
+    names = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert "gpuledger.cli.run.wrapper" in names
+    assert {"re", "enum", "collections", "typing"}.isdisjoint(names)

@@ -51,6 +51,7 @@ TABLE = {
     "GET /v1/audit/export": (RAW, None),
     "PUT /v1/nodes/{name}": (NODE, INVENTORY),
     "POST /v1/nodes/{name}/heartbeat": (NODE, None),
+    "POST /v1/nodes/{name}/poll": (NODE, None),
     "POST /v1/cordons/{target}": (ADMIN, {"reason": "r"}),
     "POST /v1/cordons/{target}/lift": (ADMIN, None),
     "PUT /v1/quotas/{scope}/{name}": (ADMIN, {"gpus": 1}),

@@ -163,10 +163,11 @@ async def test_of_many_reports_at_once_only_one_from_another_log_is_a_break(api)
     assert [each["witness"] for each in (await api.get("/v1/status"))["breaks"]] == ["n5"]
 
 
-async def test_a_large_fleets_heartbeats_are_spaced_within_the_interval(quick_api, monkeypatch):
-    pulses = []
+async def test_a_large_fleets_heartbeats_are_spaced_within_the_node_timeout(quick_api, monkeypatch):
+    quick_api.node_timeout, pulses = 30, []
+    await quick_api.restart()
     for per_second in (1000, 0.125, 0.001):
         monkeypatch.setattr(agents, "HEARTBEATS_PER_SECOND", per_second)
         pulses.append(msgspec.convert((await quick_api.report()).body, Pulse))
-    monkeypatch.setattr(sync, "jittered", float)
-    assert list(map(sync.heartbeat_pause, pulses)) == [5, 8, pulses[0].interval]
+    monkeypatch.setattr(sync.random, "uniform", max)
+    assert list(map(sync.heartbeat_pause, pulses)) == [5, 8, 12]

@@ -10,6 +10,7 @@ from msgspec import Struct
 
 from gpuledger.agent.cgroups import bpf, files, v1
 from gpuledger.agent.cgroups.rules import Rules
+from gpuledger.agent.system import kernel_files
 from gpuledger.agent.system.processes import Process
 from gpuledger.core.model.fields import Enforcement
 
@@ -30,13 +31,13 @@ class Cgroup(Struct, frozen=True):
     memory: str | None = None
 
     @property
-    def directories(self) -> list[Path]:
-        return [Path(path) for path in (self.v1, self.v2, self.cpu, self.memory) if path]
+    def directories(self) -> list[str]:
+        return [path for path in (self.v1, self.v2, self.cpu, self.memory) if path]
 
     @property
     def enforcing(self) -> Path:
         """The directory that has the device rules."""
-        return self.directories[0]
+        return Path(self.directories[0])
 
     @property
     def cpu_stat(self) -> str | None:
@@ -55,13 +56,13 @@ class Cgroup(Struct, frozen=True):
         return self.child(f"claim-{claim}", limited)
 
     def exists(self) -> bool:
-        return any(directory.is_dir() for directory in self.directories)
+        return any(map(os.path.isdir, self.directories))
 
     def create(self, rules: Rules) -> list[int]:
         """Makes the cgroup, or updates its rules. Returns the ids of our BPF programs on it."""
         for directory in self.directories:
-            directory.mkdir(parents=True, exist_ok=True)
-            directory.chmod(0o755)  # runtimes read their own cgroup's files
+            os.makedirs(directory, exist_ok=True)
+            os.chmod(directory, 0o755)  # runtimes read their own cgroup's files
         if self.enforcement == "cgroup-v1":
             v1.enforce(self.enforcing, rules)
         return bpf.enforce(self.enforcing, rules) if self.enforcement == "cgroup-v2" else []
@@ -71,19 +72,19 @@ class Cgroup(Struct, frozen=True):
         if not process.runs_as(uid):
             raise ProcessLookupError(f"process {process.pid} is gone")
         for directory in self.directories:
-            files.write(directory / "cgroup.procs", str(process.pid))
+            files.write(f"{directory}/cgroup.procs", str(process.pid))
         if not process.runs_as(uid):
             # If the PID was reused just before the move, move it out so that it is not killed.
             for directory in self.directories:
                 if process.pid in files.pids(directory):
-                    files.write(directory.parent / "cgroup.procs", str(process.pid))
+                    files.write(Path(directory).with_name("cgroup.procs"), str(process.pid))
             raise ProcessLookupError(f"process {process.pid} is gone")
 
     def has_escaped(self, process: Process) -> bool:
         """Whether a live process is outside this cgroup in any of its hierarchies."""
-        name = f"/{self.enforcing.name}".encode()
+        name = f"/{os.path.basename(self.directories[0])}".encode()
         with suppress(FileNotFoundError, ProcessLookupError):
-            hierarchies = Path(f"/proc/{process.pid}/cgroup").read_bytes().count(name)
+            hierarchies = kernel_files.read(f"/proc/{process.pid}/cgroup").count(name)
             return hierarchies < len(self.directories) and not process.is_exiting()
         return False
 
@@ -97,15 +98,15 @@ class Cgroup(Struct, frozen=True):
 
     def _cpu_counts(self) -> dict[str, int]:
         with suppress(OSError):
-            words = Path(self.cpu_stat).read_text().split() if self.cpu_stat else []
+            words = kernel_files.read(self.cpu_stat).decode().split() if self.cpu_stat else []
             return dict(zip(words[::2], map(int, words[1::2]), strict=True))
         return {}
 
     def ran_out_of_memory(self) -> bool:
         for directory, name in ((self.memory, "memory.oom_control"), (self.v2, "memory.events")):
             with suppress(OSError):
-                counts = Path(directory, name).read_text() if directory else ""
-                if re.search("^oom_kill [1-9]", counts, re.MULTILINE):
+                counts = kernel_files.read(f"{directory}/{name}") if directory else b""
+                if re.search(b"^oom_kill [1-9]", counts, re.MULTILINE):
                     return True
         return False
 
@@ -117,7 +118,7 @@ class Cgroup(Struct, frozen=True):
 
     def read_child_labels(self) -> list[bytes]:
         labels = []
-        for child in (c for directory in self.directories for c in directory.glob("claim-*")):
+        for child in (c for each in self.directories for c in Path(each).glob("claim-*")):
             with suppress(OSError):
                 labels.append(os.getxattr(child, _LABEL))
         return labels
@@ -130,7 +131,7 @@ class Cgroup(Struct, frozen=True):
     def is_empty(self) -> bool:
         if self.v2:
             with suppress(FileNotFoundError):
-                if "populated 1" in Path(self.v2, "cgroup.events").read_text():
+                if b"populated 1" in kernel_files.read(f"{self.v2}/cgroup.events"):
                     return False
         return not self.pids()
 
@@ -138,13 +139,13 @@ class Cgroup(Struct, frozen=True):
         """Kills all members at once, where the kernel can (v2, from Linux 5.14)."""
         if self.v2:
             with suppress(FileNotFoundError):
-                files.write(Path(self.v2, "cgroup.kill"), "1")
+                files.write(f"{self.v2}/cgroup.kill", "1")
 
     def remove(self) -> bool:
         """False if the kernel refuses, because something is still inside."""
         try:
             for directory in self.directories:
-                for path, _, _ in os.walk(directory, topdown=False):
+                for path in reversed(files.paths_below(directory)):
                     os.rmdir(path)
         except OSError:
             return False
@@ -157,6 +158,6 @@ class Cgroup(Struct, frozen=True):
 def claim_of_process(process: Process) -> str | None:
     """The claim whose cgroup holds this process, whichever agent made it."""
     with suppress(FileNotFoundError, ProcessLookupError):
-        if found := _CLAIM_IN_PATH.search(Path(f"/proc/{process.pid}/cgroup").read_bytes()):
+        if found := _CLAIM_IN_PATH.search(kernel_files.read(f"/proc/{process.pid}/cgroup")):
             return found[1].decode()
     return None

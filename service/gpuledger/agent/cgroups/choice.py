@@ -92,7 +92,7 @@ def tidy(root: Cgroup) -> None:
     for directory in runner_directories(root):
         with suppress(OSError):
             directory.rmdir()
-    for directory in root.directories:
+    for directory in map(Path, root.directories):
         for probe in directory.glob("probe-*"):  # left by agents that were killed as they started
             if not Path("/proc", probe.name.removeprefix("probe-")).exists():
                 with suppress(OSError):

@@ -5,8 +5,10 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
+from gpuledger.agent.system import kernel_files
 
-def write(file: Path, *lines: str) -> None:
+
+def write(file: Path | str, *lines: str) -> None:
     """Makes a system call for each line, because the kernel takes only one line at a time."""
     descriptor = os.open(file, os.O_WRONLY)
     try:
@@ -18,14 +20,22 @@ def write(file: Path, *lines: str) -> None:
 
 def subtree(directory: Path) -> Iterable[Path]:
     """Parents before their children."""
-    return (Path(path) for path, _, _ in os.walk(directory))
+    return map(Path, paths_below(directory))
 
 
-def pids(directory: Path) -> set[int]:
+def paths_below(directory: Path | str) -> list[str]:
+    """`subtree` as text. It is empty if the cgroup does not exist."""
+    with suppress(OSError):
+        if os.stat(directory).st_nlink == 2:  # no subdirectory, so there is no need to list it
+            return [str(directory)]
+    return [path for path, _, _ in os.walk(directory)]
+
+
+def pids(directory: Path | str) -> set[int]:
     found: set[int] = set()
-    for cgroup in subtree(directory):
+    for cgroup in paths_below(directory):
         with suppress(OSError):  # a cgroup that a task made below ours may vanish
-            found.update(map(int, (cgroup / "cgroup.procs").read_bytes().split()))
+            found.update(map(int, kernel_files.read(f"{cgroup}/cgroup.procs").split()))
     return found
 
 

@@ -1,10 +1,11 @@
 """Spares a coming move into a cgroup its wait in the kernel.
 
 A move waits 5 to 16 ms for an RCU grace period, unless another move came within the last such
-period. Moving a process that does not exist counts as one. So that is repeated, in a thread, while
-the claim is being committed.
+period. A move that the kernel refuses after taking its lock counts as one. So that is repeated, in
+a thread, while the claim is being committed.
 """
 
+import os
 import threading
 from contextlib import suppress
 from time import monotonic, sleep
@@ -33,8 +34,11 @@ class WarmUp:
         self._until = 0
 
     def _repeat(self) -> None:
-        procs = self._root.enforcing / "cgroup.procs"
+        if self._root.v2:  # a thread cannot leave its process's cgroup
+            file, pid = f"{self._root.v2}/cgroup.threads", os.getpid()
+        else:  # newer kernels refuse this before the lock, but they mount v2
+            file, pid = f"{self._root.v1}/cgroup.procs", _NO_SUCH_PID
         while monotonic() < self._until:
             with suppress(OSError):
-                files.write(procs, str(_NO_SUCH_PID))
+                files.write(file, str(pid))
             sleep(PAUSE_SECONDS)

@@ -11,7 +11,8 @@ from msgspec.structs import replace
 
 from gpuledger.agent.jobs.runners import Runners
 from gpuledger.agent.service.client import Service
-from gpuledger.agent.tasks.task import RETRY_SECONDS, Task
+from gpuledger.agent.tasks.task import Task
+from gpuledger.agent.tasks.task_reports import RETRY_SECONDS
 from gpuledger.api.job_endings import NODE_FAULTS
 from gpuledger.api.requests.claims import ReleaseRequest, RunnerReport
 from gpuledger.api.requests.jobs import JobRequest

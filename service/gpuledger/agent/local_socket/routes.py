@@ -48,9 +48,7 @@ def application(service: Service, supervisor: Supervisor, sync: ServiceSync) -> 
         )
 
     async def reserve(request: web.Request) -> web.Response:
-        peer, body = await _peer(request), await _body(request, ClaimRequest)
-        await sync.require_synced()
-        return _json(await supervisor.reserve(peer, body))
+        return await reserve_for(request, await _body(request, ClaimRequest))
 
     async def reserve_by_flags(request: web.Request) -> web.Response:
         typed, body = await request.read(), None
@@ -59,6 +57,10 @@ def application(service: Service, supervisor: Supervisor, sync: ServiceSync) -> 
                 body = request_from_flags(typed.decode().split("\0")[:-1])
         if body is None:
             raise NotFound("the agent does not read these flags; send a request instead")
+        return await reserve_for(request, body)
+
+    async def reserve_for(request: web.Request, body: ClaimRequest) -> web.Response:
+        supervisor.warm_up.begin()
         peer = await _peer(request)
         await sync.require_synced()
         return _json(await supervisor.reserve(peer, body))

@@ -19,11 +19,12 @@ from gpuledger.api.requests.reports import (
     IncidentReport,
     Inventory,
     ObservedJobs,
+    Poll,
     RendezvousReport,
     Report,
 )
 from gpuledger.api.views.claims import ClaimView, TaskView
-from gpuledger.api.views.fleet import Assignments, Pulse
+from gpuledger.api.views.fleet import Assignments, Polled, Pulse
 from gpuledger.api.views.jobs import JobView
 from gpuledger.client import flows
 from gpuledger.client.asynchronous import AsyncClient
@@ -51,13 +52,20 @@ class Service:
         self._address = address
         # With this header, even an admin's token has only the rights of this node's agent.
         self.client = AsyncClient(endpoint, {NODE_HEADER: node})
+        # For reports and polls, which hold the node. Sharing a pool with them would keep every
+        # connection alive in turn. This way an idle agent costs the service only one.
+        self._session = AsyncClient(endpoint, {NODE_HEADER: node})
         self._can_fail_over = endpoint.leader.has_several
         self.report_wanted = asyncio.Event()  # asks the sync loop to report: the leader may be new
         self._has_reported = asyncio.Event()
 
+    async def close(self) -> None:
+        await self.client.close()
+        await self._session.close()
+
     async def report(self, report: Report) -> Pulse:
         path = route("/v1/nodes/{}/report", self.node)
-        pulse = await self.client.call(
+        pulse = await self._session.call(
             "POST", path, Pulse, report, headers=_clock_header(), timeout=30
         )
         self.report_wanted.clear()
@@ -71,15 +79,11 @@ class Service:
         path = route("/v1/nodes/{}/heartbeat", self.node)
         return await self.client.call("POST", path, Pulse, report, headers=_clock_header())
 
-    async def assignments(self, supervisor: str, after: int | None, wait: float) -> Assignments:
-        path = route(
-            "/v1/assignments",
-            node=self.node,
-            supervisor=supervisor,
-            after=after,
-            wait=f"{wait:.3f}",
+    async def poll(self, poll: Poll) -> Polled:
+        path, timeout = route("/v1/nodes/{}/poll", self.node), poll.wait + flows.REPLY_SECONDS
+        return await self._session.call(
+            "POST", path, Polled, poll, headers=_clock_header(), timeout=timeout
         )
-        return await self.client.call("GET", path, Assignments, timeout=wait + 10)
 
     async def reserve(self, request: ClaimRequest, login: str) -> ClaimView:
         call = flows.create_claim(request, repeatable=self._can_fail_over)

@@ -8,16 +8,19 @@ from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
-from time import CLOCK_BOOTTIME, clock_gettime
+from time import CLOCK_BOOTTIME, clock_gettime, monotonic
 
 from msgspec import Struct
 
-from gpuledger.agent.system import pidfds
+from gpuledger.agent.system import kernel_files, pidfds
 
 _GONE = (FileNotFoundError, ProcessLookupError)
 # Indexes of the fields of /proc/PID/stat, counted from after the program's name.
 _STATE, _PARENT, _FLAGS, _USER_TIME, _THREADS, _START_TIME, _RESIDENT = 0, 1, 6, 11, 17, 19, 21
 _EXITING = 4
+
+LOGIN_SECONDS = 0.2
+_last_login = -1, "", 0.0  # a uid, its name, and until when that is believed
 
 
 class Process(Struct, frozen=True):
@@ -47,14 +50,14 @@ class Process(Struct, frozen=True):
     def program(self) -> str | None:
         """The program's name, made printable since a process can set any bytes. None if gone."""
         with suppress(*_GONE):
-            raw = Path(f"/proc/{self.pid}/comm").read_bytes().removesuffix(b"\n")
+            raw = kernel_files.read(f"/proc/{self.pid}/comm").removesuffix(b"\n")
             return "".join(c if c.isprintable() else "?" for c in raw.decode(errors="replace"))
         return None
 
     def uid(self) -> int | None:
         """The effective uid, or None if the process is gone."""
         with suppress(*_GONE):
-            status = Path(f"/proc/{self.pid}/status").read_bytes()
+            status = kernel_files.read(f"/proc/{self.pid}/status")
             if Process.find(self.pid) == self:
                 return int(status.partition(b"\nUid:")[2].split()[1])
         return None
@@ -136,10 +139,16 @@ def usage(pids: Iterable[int]) -> tuple[float, float, int]:
 
 
 async def login_of(uid: int) -> str:
-    try:
-        return (await asyncio.to_thread(pwd.getpwuid, uid)).pw_name  # may block on LDAP or the like
-    except KeyError:
-        return f"uid-{uid}"
+    """The last answer is reused for a moment, since one `run` makes several calls in a row."""
+    global _last_login
+    known_uid, name, until = _last_login
+    if uid != known_uid or monotonic() > until:
+        try:
+            name = (await asyncio.to_thread(pwd.getpwuid, uid)).pw_name  # may block on LDAP
+        except KeyError:
+            return f"uid-{uid}"
+        _last_login = uid, name, monotonic() + LOGIN_SECONDS
+    return name
 
 
 def boot_id() -> str:
@@ -157,11 +166,6 @@ def boot_time() -> datetime:
 
 def _stat(pid: int) -> list[bytes]:
     try:
-        # Not by pathlib, which triples the cost, for each GPU's every process at every survey.
-        descriptor = os.open(f"/proc/{pid}/stat", os.O_RDONLY)
-        try:
-            return os.read(descriptor, 4096).rpartition(b")")[2].split()
-        finally:
-            os.close(descriptor)
+        return kernel_files.read(f"/proc/{pid}/stat").rpartition(b")")[2].split()
     except _GONE:
         return []

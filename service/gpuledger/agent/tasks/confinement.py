@@ -1,5 +1,6 @@
 """Applies a task's device rules and limits to one cgroup, and repairs them when they drift."""
 
+import os
 from collections.abc import Callable
 
 from gpuledger.agent.cgroups import bpf, limits, v1
@@ -72,7 +73,7 @@ class Confinement:
 
     def _find_drift(self) -> str | None:
         cgroup = self._cgroup
-        if not all(directory.is_dir() for directory in cgroup.directories):
+        if not all(map(os.path.isdir, cgroup.directories)):
             return "its cgroup had been removed"
         if cgroup.enforcement == "cgroup-v1":
             return v1.drift(

@@ -18,7 +18,7 @@ class Warnings:
         self._added = asyncio.Event()
 
     async def wait_for_next(self, after: int | None) -> bool:
-        """False on a timeout. A command that has just joined has no `after`: it skips old ones."""
+        """False on a timeout. Without `after`, as from an older `run`, old ones are skipped."""
         if after in (None, self.latest.number):
             try:
                 await within(WARNING_REPLY_SECONDS, self._added.wait())

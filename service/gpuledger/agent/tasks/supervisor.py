@@ -28,7 +28,8 @@ from gpuledger.api.protocol import MAX_BODY_BYTES
 from gpuledger.api.requests.claims import AssignRequest, ClaimRequest
 from gpuledger.api.requests.reports import MAX_RUNNING, Outside, Report, RunningClaim
 from gpuledger.api.views.claims import ClaimView
-from gpuledger.api.views.fleet import Assignments
+from gpuledger.api.views.fleet import Polled
+from gpuledger.api.views.schedulers import outside_scheduler
 from gpuledger.concurrency import end
 from gpuledger.core.model.claim_spec import spec_fields
 from gpuledger.core.model.fields import WHOLE, Scheduler, thousandths
@@ -55,7 +56,7 @@ class Supervisor:
         self._context = context
         self._journal, self._service, self._hardware, *_, self._notes = context
         self._root = root
-        self._warm_up = WarmUp(root)
+        self.warm_up = WarmUp(root)
         self._boot_id = processes.boot_id()
         self._watchers: set[asyncio.Task[None]] = set()
         self._pending_runs = PendingRuns(self._service)
@@ -84,7 +85,6 @@ class Supervisor:
     async def reserve(self, peer: Peer, request: ClaimRequest) -> ClaimView:
         """Makes a claim for `run`. It ends with the caller, or with the command once started."""
         self._refuse_nesting(peer.process)
-        self._warm_up.begin()
         claim = await self._service.reserve(replace(request, transient=True), peer.login)
         self._pending_runs.watch(claim, peer.process)
         return claim
@@ -113,7 +113,8 @@ class Supervisor:
         variables, unset, remarks = gpu_selection.for_command(start, claim, self._hardware)
         variables |= gang_variables
         remarks += task_messages.remarks(claim) + gang_remarks
-        return Started(claim, command, variables, remarks, plan.container, note, unset=unset)
+        warnings = task.warnings.latest.number
+        return Started(claim, command, variables, remarks, plan.container, note, unset, warnings)
 
     def report(self, outside: Outside | None) -> Report:
         claims = tuple(task.record.claim for task in self.tasks.values() if task.record.assigned)
@@ -127,7 +128,7 @@ class Supervisor:
     def live(self) -> list[Task]:
         return [task for task in self.tasks.values() if task.record.assigned and not task.has_ended]
 
-    def follow(self, assignments: Assignments, running_before: Collection[Task]) -> bool:
+    def follow(self, assignments: Polled, running_before: Collection[Task]) -> bool:
         """Applies the service's view of this node. False if the service needs a new report.
 
         A claim that is missing from that view is never stopped: the log may have been restored from
@@ -147,7 +148,7 @@ class Supervisor:
                 elif _is_later(claim.expires_at, task.record.claim.expires_at):
                     task.update(expires_at=claim.expires_at)
                 task.forward_warning(claim.warning)
-        complete = not any(task.unknown_to_service for task in self.tasks.values())
+        complete = not any(task.reports.is_unknown_to_service for task in self.tasks.values())
         for hold in assignments.holds:
             if task := self.tasks.get(hold.claim):
                 task.released_in_log.set()
@@ -175,7 +176,7 @@ class Supervisor:
             self._check_room(record.claim.owner)
             self._check_gpus(record.claim.gpus)
             limits = await task.admit(peer, program, kind, plan)
-            self._warm_up.end()
+            self.warm_up.end()
             enforcement, supervisor = record.cgroup.enforcement, self._journal.supervisor_id
             request = AssignRequest(enforcement, supervisor, program, limits)
             uptime = timedelta(seconds=processes.uptime())
@@ -230,7 +231,7 @@ class Supervisor:
         if claim.owner != login:
             problem = f"claim {claim.id} belongs to {claim.owner}, not to {login}"
             raise Forbidden(problem, "not_owner")
-        if scheduler := claim.run_by or claim.scheduler:
+        if scheduler := outside_scheduler(claim):
             problem = f"claim {claim.id} only records a {scheduler} job"
             raise Conflict(problem, "other_scheduler")
         if claim.state == "queued":

@@ -25,22 +25,19 @@ from gpuledger.agent.tasks.end_time import End, EndTime
 from gpuledger.agent.tasks.exit_notes import ExitNotes
 from gpuledger.agent.tasks.members import Members
 from gpuledger.agent.tasks.run_warnings import Warnings
+from gpuledger.agent.tasks.task_reports import RETRY_SECONDS, TaskReports
 from gpuledger.agent.workloads.workload import RunningWorkload, StartPlan, Workload
 from gpuledger.api.agent_paths import EXIT_REPLY_SECONDS
 from gpuledger.api.agent_socket import Exit, Exited, Outcome, Warned
 from gpuledger.api.errors import Conflict, TooMany
 from gpuledger.api.forms.times import show_duration
-from gpuledger.api.requests.claims import ReleaseRequest
 from gpuledger.api.requests.reports import CommandReport, IncidentReport
-from gpuledger.client.errors import CallFailed, Refused
 from gpuledger.concurrency import first_to_end, within
 from gpuledger.core.model.claim_spec import Warn
 from gpuledger.core.model.fields import IncidentKind, Limited, ReleaseReason, StopReason
 
 STATUS_SECONDS = 1.0  # how long a release waits for `run` to report the exit status
-RETRY_SECONDS = 0.5
 STUCK_SECONDS = 5  # freeing even a large card's memory takes well under a second
-LATE_SECONDS = 2  # a release that is sent later than this carries the time of the end
 MAX_UNREPORTED = 1000
 PART_OF_GRACE_TO_SAVE = 0.75  # the rest of a preempted task's grace is left for its SIGTERM
 
@@ -92,12 +89,11 @@ class Task:
         self._service_warning: str | None = None
         self.stopping = asyncio.Event()
         self.released_in_log = asyncio.Event()  # so the task ends as soon as it is empty
-        self.unknown_to_service = False
+        self.reports = TaskReports(record, self._service, self.update)
         # Commands whose `run` has yet to report their exit status.
         self._awaited = {command.name for command in record.commands() if command.is_alive()}
-        self._release_tried = asyncio.Event()
-        self._released = self._is_stuck = False
-        self._reporting = asyncio.Lock()
+        self._exit_reported = asyncio.Event()
+        self._is_stuck = False
 
     @property
     def has_ended(self) -> bool:
@@ -210,18 +206,19 @@ class Task:
             raise Conflict("that command is still running")
         is_detached = any([await workload.is_detached() for workload in self._workloads])
         self._awaited.discard(report.command)
+        self._exit_reported.set()
         if main_command and main_command.name == report.command:
             if is_detached and not self.stopping.is_set():
                 self.end_time.check()
-                await self._try_to_report()
+                await self.reports.try_to_send()
                 return self._exited("detached")
             if self.record.claim.exit_status is None:
                 self.update(exit_status=report.exit_status, signal=report.signal)
             with suppress(TimeoutError):
-                await within(EXIT_REPLY_SECONDS, self._release_tried.wait())
+                await within(EXIT_REPLY_SECONDS, self.reports.release_tried.wait())
             if not self.has_ended:
                 return self._exited("stuck" if self._is_stuck else "emptying")
-            return self._exited("recorded" if self._released else "deferred")
+            return self._exited("recorded" if self.reports.is_released else "deferred")
 
         if len(self.record.unreported_exits) >= MAX_UNREPORTED:
             raise TooMany("too many exit statuses are waiting for the service")
@@ -230,15 +227,8 @@ class Task:
         if report.command in self.record.programs:
             self._remove_exit_note(report.command)
         self.update()
-        await self._try_to_report()
+        await self.reports.try_to_send()
         return self._exited("deferred" if self.record.unreported_exits else "recorded")
-
-    async def _try_to_report(self) -> None:
-        with suppress(TimeoutError, CallFailed):
-            await within(EXIT_REPLY_SECONDS, self._report_shielded())
-
-    async def _report_shielded(self) -> None:
-        await asyncio.shield(self.report_backlog())  # a cancelled call could be sent twice
 
     def _exited(self, outcome: Outcome) -> Exited:
         warning = self.warnings.latest.warning if self.stopping.is_set() else None
@@ -263,19 +253,6 @@ class Task:
         self.record.programs.pop(command, None)
         self._notes.remove(self.id, command)
 
-    async def report_backlog(self) -> None:
-        """Sends the containers, exits and incidents that the service has not stored yet."""
-        async with self._reporting:
-            while backlog := self.record.next_unreported():
-                try:
-                    await self._service.report_on_claim(self.id, backlog[0])
-                except CallFailed as error:
-                    if not (isinstance(error, Refused) and error.status == 409):  # 409: released
-                        return
-                del backlog[0]
-                if not self._released:
-                    self.update()
-
     async def supervise(self, before_release: BeforeRelease) -> None:
         """Returns once the claim is empty and released, and its cgroups and record are removed."""
         if not self.has_ended:
@@ -284,11 +261,17 @@ class Task:
             await workload.remove()
         # A failed start must not cost the caller a claim that they reserved beforehand.
         if self.record.assigned or self.record.claim.transient:
-            await until(lambda: not self._awaited or not self.record.assigned, STATUS_SECONDS)
-            await self._release(before_release)
+            with suppress(TimeoutError):
+                await within(STATUS_SECONDS, self._exits_reported())
+            await self.reports.release(partial(before_release, self), self._seen_to_end)
         for command in self.commands():
             self._remove_exit_note(command.name)
         self._journal.remove(self.record)
+
+    async def _exits_reported(self) -> None:
+        while self._awaited and self.record.assigned:
+            self._exit_reported.clear()
+            await self._exit_reported.wait()
 
     async def _run_to_end(self) -> None:
         await self._wait_for_end()
@@ -342,7 +325,7 @@ class Task:
                 detail = f"its time limit is in {show_duration(left)}"
                 self.warnings.add(f"claim {self.id}: {detail}" + (f": {sent} now" if sent else ""))
                 self.add_incident("limit", detail)
-                await self._try_to_report()
+                await self.reports.try_to_send()
             await asyncio.sleep(min(1, left - warn.seconds) if left > warn.seconds else 1)
         await asyncio.Event().wait()
 
@@ -355,7 +338,7 @@ class Task:
     async def _watch_workloads(self) -> None:
         while True:
             self._workload_added.clear()
-            watches = (each.watch(self._report_shielded) for each in self._workloads)
+            watches = (each.watch(self.reports.send_shielded) for each in self._workloads)
             await first_to_end(self._workload_added.wait(), *watches)
 
     async def _ended_by_itself(self) -> None:
@@ -374,7 +357,8 @@ class Task:
         """Kills what is left and removes the cgroup. It waits for ever: free means empty."""
 
         def emptied() -> bool:
-            self.members.kill()
+            if not self.members.are_gone():
+                self.members.kill()
             return self.members.are_gone() and self.record.cgroup.remove()
 
         self.end_time.check()  # while the cgroup can still be read
@@ -399,36 +383,7 @@ class Task:
     async def _note_stuck(self, detail: str) -> None:
         self.add_incident("stuck", detail)
         self._is_stuck = True
-        await self.report_backlog()
-
-    async def _release(self, before_release: BeforeRelease) -> None:
-        while not self._released:
-            await self.report_backlog()
-            try:
-                await before_release(self)
-                claim = self.record.claim
-                late = monotonic() - self._seen_to_end > LATE_SECONDS
-                notes = filter(None, [self.record.note, self.record.left_behind])
-                request = ReleaseRequest(
-                    reason="; ".join(notes) or None,
-                    cause=self.record.cause,
-                    exit_status=claim.exit_status,
-                    occurred_at=claim.ended_at if late else None,
-                    summary=claim.summary,
-                    last_seen_at=claim.last_seen_at,
-                    signal=claim.signal,
-                    out_of_memory=claim.out_of_memory,
-                    stopped_for=claim.stopped_for,
-                )
-                await self._service.release(self.id, request)
-                self._released = True
-            except CallFailed as error:
-                self.unknown_to_service = isinstance(error, Refused) and error.status == 404
-                self._released = self.unknown_to_service and not self.record.assigned
-            self._release_tried.set()
-            if not self._released:
-                await asyncio.sleep(RETRY_SECONDS)
-        logger.info("released", extra={"claim": self.id, "cause": self.record.cause})
+        await self.reports.send()
 
     def _attach_workloads(self) -> None:
         for kind in self._kinds:

@@ -23,6 +23,7 @@ from gpuledger.api.requests.reports import (
     ObservedJob,
     ObservedJobs,
     Outside,
+    Poll,
     Report,
     RunningClaim,
     UnreadableClaim,
@@ -68,12 +69,20 @@ def report(body: dict[str, Any]) -> SalvagedReport:
 
 
 def heartbeat(body: dict[str, Any]) -> HeartbeatReport:
+    return msgspec.convert(_with_valid_readings(body), HeartbeatReport)
+
+
+def poll(body: dict[str, Any]) -> Poll:
+    return msgspec.convert(_with_valid_readings(body), Poll)
+
+
+def _with_valid_readings(body: dict[str, Any]) -> dict[str, Any]:
     """Drop the readings that are not valid, which then count as unknown."""
     mended = body | {"outside": _with_unknown_users(body.get("outside"))}
     for name, type_ in (("gpus", Reading), ("claims", ClaimReading)):
         lines = _lines(body.get(name, []), MAX_RUNNING)
         mended[name] = [line for line in lines if _valid(line, type_)]
-    return msgspec.convert(mended, HeartbeatReport)
+    return mended
 
 
 def jobs(body: dict[str, Any]) -> SalvagedJobs:

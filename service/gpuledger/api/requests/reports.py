@@ -4,6 +4,7 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
+from gpuledger.api.protocol import MAX_WAIT_SECONDS
 from gpuledger.api.requests.body import Body, Values, checked_resources
 from gpuledger.core.model.attempt import AttemptId
 from gpuledger.core.model.claim_spec import Warn
@@ -224,6 +225,14 @@ class HeartbeatReport(Body, frozen=True):
     outside: Outside | None = None
     gpus: Annotated[tuple[Reading, ...], _PER_NODE] = ()
     claims: Annotated[tuple[ClaimReading, ...], Meta(max_length=MAX_RUNNING)] = ()
+
+
+class Poll(HeartbeatReport, frozen=True):
+    """A heartbeat that waits up to `wait` seconds for a change since the position `after`."""
+
+    supervisor: Name | None = None
+    after: Position | None = None
+    wait: Annotated[float, Meta(ge=0, le=MAX_WAIT_SECONDS)] = 0
 
 
 class FenceReport(Body, frozen=True):

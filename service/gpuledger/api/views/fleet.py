@@ -132,8 +132,8 @@ class Pulse(Struct, frozen=True):
     """The answer to a heartbeat or a report. Send the next heartbeat in `interval` seconds.
 
     Keep the newest 256 of the hashes in `revoked`, and give them back in each report.
-    An agent that would send readings sooner than `interval` should leave `spacing` seconds between
-    them, which grows with the fleet. News, such as a fault, need not wait.
+    To spare the service, leave about `spacing` seconds between heartbeats. It grows with the fleet,
+    and may then be longer than `interval`. Something urgent, such as a fault, need not wait.
     """
 
     position: int
@@ -143,3 +143,14 @@ class Pulse(Struct, frozen=True):
     interval: float
     revoked: tuple[str, ...] = ()
     spacing: float = 0
+
+
+class Polled(Pulse, frozen=True):
+    """The answer to a poll. `claims` and `holds` are the node's, and are empty unless `changed`.
+
+    An agent must end the tasks that are releasing or in `holds`.
+    """
+
+    changed: bool = False
+    claims: list[ClaimView] = []
+    holds: list[Hold] = []

@@ -1,9 +1,9 @@
 """The calls that `run` makes to the agent, without the slow imports of the usual client."""
 
-import _socket as socket  # `socket` adds nothing that is used here, and a tenth to `run`'s time
 import os
 
 from gpuledger.api.agent_paths import SYSTEM_SOCKET
+from gpuledger.cli.run.lean import dumps, loads, socket
 
 START_SECONDS = 30
 
@@ -66,11 +66,9 @@ class Request:
             self._socket.close()
 
     def reply(self) -> "Any":
-        import json  # not above, so that a request can be sent before this slow import
-
         status, body = self.status(), (self._response or b"").partition(b"\r\n\r\n")[2]
         try:
-            answer = json.loads(body)
+            answer = loads(body)
         except ValueError as error:
             raise self._no_answer(error) from None
         if status >= 300:
@@ -89,8 +87,4 @@ class Request:
 
 def call(agent: str, path: str, body: object, seconds: float = START_SECONDS) -> "Any":
     """POST `body` as JSON, or GET if it is None."""
-    import json
-
-    return Request(
-        agent, path, None if body is None else json.dumps(body).encode(), seconds
-    ).reply()
+    return Request(agent, path, None if body is None else dumps(body), seconds).reply()

@@ -1,7 +1,7 @@
-"""Starts a usual `run` without click and our API types, whose import would double its time.
+"""Starts a usual `run` without click and our API types, which would take most of its time.
 
-The flags go to the agent as they were typed, before even `json` is imported: the imports then
-overlap with the claim's commit. Whatever is unusual or mistaken is left to click.
+The flags go to the agent as they were typed, and the other imports overlap with the claim's commit.
+Whatever is unusual or mistaken is left to click.
 """
 
 import os

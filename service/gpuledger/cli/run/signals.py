@@ -1,8 +1,8 @@
 """Waits for a command and forwards signals, so that each reaches the command exactly once."""
 
 import os
-import signal
-from contextlib import suppress
+
+from gpuledger.cli.run.lean import signal, suppress
 
 FORWARDED = {
     signal.SIGHUP,

@@ -15,7 +15,7 @@ from gpuledger.core.model.access import Caller
 
 NO_TOKEN_YET = Limits(connections=4096, bytes=64 * 2**20)
 EACH_TOKEN = Limits(connections=5000, bytes=64 * 2**20)  # above admission.MAX_CALLS
-ALL_TOKENS = Limits(connections=60_000, bytes=512 * 2**20)  # an agent holds two or three
+ALL_TOKENS = Limits(connections=60_000, bytes=512 * 2**20)  # an agent holds one, or a few if busy
 OWN_DESCRIPTORS = 512  # for the database, files, and connections that are being closed
 # `idle` outlasts load balancers' timeouts, or they could send on a connection as we close it.
 TIMEOUTS = Timeouts(head=20, idle=900, unread=900)

@@ -16,7 +16,8 @@ from gpuledger.store.database import Database, Unavailable
 from gpuledger.store.history.tables import projection
 from gpuledger.store.pacing import Pace
 
-IDLE_SECONDS = 0.25  # between updates that nobody waits for: larger batches cost less
+IDLE_SECONDS = 1  # between updates that nobody waits for: larger batches cost less
+SNAPSHOT_CHECK_SECONDS = 0.25
 HISTORY_TIMEOUT_SECONDS = 10
 HISTORY_SLICE_SECONDS = 0.004  # enough to keep up with a fully loaded writer
 SNAPSHOT_SLICE_SECONDS = 0.002
@@ -73,7 +74,7 @@ class DerivedData:
                     saved_at = await snapshots.last_position(self._database, committed)
                 if state.position - saved_at >= snapshot.interval(state):
                     saved_at = await self._save_snapshot()
-            await asyncio.sleep(IDLE_SECONDS)
+            await asyncio.sleep(SNAPSHOT_CHECK_SECONDS)
 
     async def _advance_history(self) -> bool:
         """Add one batch of events to the tables. True if another batch should follow at once."""

@@ -15,7 +15,7 @@ from gpuledger.concurrency import end
 from gpuledger.server.http.admission import Admission
 from gpuledger.store.database import Database, Unavailable
 
-QUIET_SECONDS = 6  # longer than the gap between an agent's heartbeats
+QUIET_SECONDS = 6  # longer than a small fleet's gap between heartbeats
 CALLERS_SECONDS = 15  # a follower counts as having callers for this long after a call
 PROBE_SECONDS = 1
 FAILED_PROBES = 3

@@ -1,6 +1,7 @@
 """Wakes long polls. Each poll waits on one topic: the log, a claim, a job or assignments."""
 
 import asyncio
+from math import ceil
 
 from gpuledger.core.log import events as ev
 from gpuledger.core.log.events import Event
@@ -8,6 +9,8 @@ from gpuledger.core.model.claim import Claim
 
 LOG = ("log", "")
 ASSIGNMENTS = ("node", "")
+# Polls that time out within one tick are answered together, after one round trip to the database.
+TICK_SECONDS = 0.01
 
 Topic = tuple[str, str]
 
@@ -28,14 +31,18 @@ def of_job(job: str) -> Topic:
 class LongPolls:
     def __init__(self, position: int) -> None:
         self.closed = False
+        self._position = position
         self._start = position  # topics with no recorded change count as changed here
         self._changed_at: dict[Topic, int] = {}
         self._polls: dict[Topic, set[asyncio.Future[None]]] = {}
 
-    def changed_at(self, topic: Topic) -> int:
-        return self._changed_at.get(topic, self._start)
+    def is_unchanged(self, topic: Topic, since: int | None) -> bool:
+        """False for a position ahead of the log: its caller saw it before a restore."""
+        changed_at = self._changed_at.get(topic, self._start)
+        return since is not None and changed_at <= since <= self._position
 
     def notify(self, event: Event, claim: Claim | None) -> None:
+        self._position = event.position
         self._wake(LOG)
         fact = event.data
         if claim:
@@ -50,6 +57,8 @@ class LongPolls:
                 self._wake(of_job(fact.job))
             if isinstance(fact, ev.NodeRemoved) and of_node(fact.node) in self._changed_at:
                 self._start = max(self._start, self._changed_at.pop(of_node(fact.node)))
+            if isinstance(fact, ev.ClockStepped | ev.ClockSetBack):  # it moves every claim's times
+                self._start, self._changed_at = event.position, {}
             return
         for topic in (of_node(node), ASSIGNMENTS):
             self._changed_at[topic] = event.position
@@ -64,7 +73,8 @@ class LongPolls:
         polls = self._polls.setdefault(topic, set())
         polls.add(future)
         # Most polls time out, and asyncio.timeout would raise two exceptions for each.
-        alarm = loop.call_later(seconds, _resolve, future)
+        ticks = ceil((loop.time() + seconds) / TICK_SECONDS)
+        alarm = loop.call_at(ticks * TICK_SECONDS, _resolve, future)
         try:
             await future
         finally:

@@ -33,22 +33,23 @@ class Timers:
 
     def __init__(self, writer: Writer, node_timeout: float) -> None:
         self.heartbeat_interval = min(node_timeout / 4, 10.0)
+        # With this gap between heartbeats, an agent still has time to lose one and try again.
+        self.longest_spacing = min(node_timeout * 0.4, 20.0)
         self.pace = Pace(SLICE_SECONDS)  # not the readers' pace: upkeep goes first
         self._writer = writer
         self._node_timeout = node_timeout
         self._log_time_at_start: datetime = writer.state.time  # for nodes not seen in this term
         self._started_at = writer.now()
         self._alive_at: dict[str, float] = {}
-        self._not_back = set(writer.state.nodes)
+        self._earlier_nodes = frozenset(writer.state.nodes)
         self._last_came_back = -inf
         self._responsive_since = self._last_tick = monotonic()
         self._unexpirable: set[str] = set()  # claims whose failure to expire is logged
 
     def note_alive(self, node: str) -> None:
-        self._alive_at[node] = monotonic()
-        if node in self._not_back:
-            self._not_back.remove(node)
+        if node not in self._alive_at and node in self._earlier_nodes:
             self._last_came_back = monotonic()
+        self._alive_at[node] = monotonic()
 
     def forget(self, node: str) -> None:
         self._alive_at.pop(node, None)

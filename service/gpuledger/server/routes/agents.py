@@ -4,12 +4,12 @@ import logging
 from datetime import timedelta
 from itertools import takewhile
 
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from gpuledger.api.protocol import CLOCK_HEADER
 from gpuledger.api.requests import partial_reports
-from gpuledger.api.requests.reports import HeartbeatReport, ObservedJobs, Report
-from gpuledger.api.views.fleet import Pulse
+from gpuledger.api.requests.reports import HeartbeatReport, ObservedJobs, Poll, Report
+from gpuledger.api.views.fleet import Polled, Pulse
 from gpuledger.core import commands as cmd
 from gpuledger.core import views
 from gpuledger.core.decisions import idle, observed_jobs, recovery
@@ -19,18 +19,48 @@ from gpuledger.core.model.access import SYSTEM
 from gpuledger.core.model.claim import Claim
 from gpuledger.core.model.fields import NodeName
 from gpuledger.core.steps import chunks
+from gpuledger.server.http import long_replies
 from gpuledger.server.http.call import Call
 from gpuledger.server.http.routing import Routes
+from gpuledger.server.leader import long_polls
+from gpuledger.server.routes.fleet import CLAIMS_AT_ONCE
 from gpuledger.store.history.tables import claim_history
+from gpuledger.store.pacing import UNPACED
 
 # Heartbeat replies list revocations this recent. An agent that missed them has since sent a report,
 # whose reply lists all.
 RECENT = timedelta(minutes=2)
 LOOKUPS_AT_ONCE = 250
-HEARTBEATS_PER_SECOND = 1000  # from the whole fleet, as far as the node timeout allows
+HEARTBEATS_PER_SECOND = 800  # from the whole fleet, as far as the node timeout allows
 
 logger = logging.getLogger(__name__)
 routes = Routes()
+
+
+# aiohttp tries the routes under /v1/nodes in this order, so the busiest come first.
+@routes("POST", "/v1/nodes/{name}/poll", salvage=partial_reports.poll)
+async def poll(call: Call, name: NodeName, body: Poll) -> Polled:
+    """Send a heartbeat, and wait for a change to the node's claims and holds, in one request.
+
+    For the node's agent. Set `after` to the `position` of the last reply. Without it, or if the
+    service needs a report, the reply comes at once. While this agent is connected, an agent with
+    another `supervisor` is refused.
+    """
+    require_node(call.caller, name)
+    call.term.agent_sessions.register(name, body.supervisor, call.request.transport)
+    await _take_heartbeat(call, name, body)
+    state, polls, topic = call.state, call.term.writer.long_polls, long_polls.of_node(name)
+    if polls.is_unchanged(topic, body.after) and not views.report_needed(state, name):
+        await call.wait(topic, body.wait)
+    if polls.is_unchanged(topic, body.after):
+        return Polled(**asdict(_pulse(call, name, _recently_revoked(call))))
+    await call.acquire_slot()
+    pulse = _pulse(call, name, _recently_revoked(call))
+    heading = Polled(**asdict(pulse), changed=True, holds=state.holds_on(name))
+    claims = state.claims_on(name)
+    pace = call.term.timers.pace if len(claims) > CLAIMS_AT_ONCE else UNPACED
+    encoded = await long_replies.encode_list(pace, (views.claim_view(c, state) for c in claims))
+    return await long_replies.send(call, heading, claims=encoded)
 
 
 @routes("POST", "/v1/nodes/{name}/heartbeat", salvage=partial_reports.heartbeat)
@@ -40,14 +70,8 @@ async def heartbeat(call: Call, name: NodeName, body: HeartbeatReport) -> Pulse:
     For the node's agent. After its first heartbeat, a node is marked silent if heartbeats stop. The
     reply says when to send the next one, and whether the service needs a report.
     """
-    call.submit(cmd.Heartbeat(call.caller, name, body.outside))
-    call.term.timers.note_alive(name)
-    call.state.readings.take(name, body.gpus, body.claims)
-    if call.state.quotas.given:
-        await _check_idle(call, name)
-    revoked, since = call.state.revoked, call.term.writer.now() - RECENT
-    recent = list(takewhile(lambda hash_: revoked[hash_] > since, reversed(revoked)))
-    return _agent_reply(call, name, tuple(reversed(recent)))
+    await _take_heartbeat(call, name, body)
+    return _pulse(call, name, _recently_revoked(call))
 
 
 @routes("POST", "/v1/nodes/{name}/report", salvage=partial_reports.report)
@@ -70,7 +94,8 @@ async def report(call: Call, name: NodeName, body: Report) -> Pulse:
         call.state.reported(name)
         call.term.writer.serve_queue()
     await call.term.revocations.remember(call.state.revoked if body.revoked else ())
-    return _agent_reply(call, name, tuple(call.state.revoked))
+    _note_alive(call, name)
+    return _pulse(call, name, tuple(call.state.revoked))
 
 
 @routes("PUT", "/v1/nodes/{name}/jobs", salvage=partial_reports.jobs)
@@ -101,7 +126,16 @@ async def take_jobs(call: Call, name: NodeName, body: ObservedJobs) -> Pulse:
             # Skip jobs that were live: an admin may have ended one since, and it must not restart.
             if not (isinstance(step, cmd.BeginObservedJob) and step.job.id in live):
                 call.submit(step)
-    return _agent_reply(call, name)
+    _note_alive(call, name)
+    return _pulse(call, name)
+
+
+async def _take_heartbeat(call: Call, node: str, heartbeat: HeartbeatReport) -> None:
+    call.submit(cmd.Heartbeat(call.caller, node, heartbeat.outside))
+    _note_alive(call, node)
+    call.state.readings.take(node, heartbeat.gpus, heartbeat.claims)
+    if call.state.quotas.given:
+        await _check_idle(call, node)
 
 
 async def _check_idle(call: Call, node: str) -> None:
@@ -151,13 +185,21 @@ class _FinishedClaims:
         return self.claims
 
 
-def _agent_reply(call: Call, node: str, revoked: tuple[str, ...] = ()) -> Pulse:
-    timers, state = call.term.timers, call.state
-    if node in state.nodes:
-        timers.note_alive(node)
+def _note_alive(call: Call, node: str) -> None:
+    if node in call.state.nodes:
+        call.term.timers.note_alive(node)
     call.term.writer.clock.record_agent_clock(node, call.request.headers.get(CLOCK_HEADER))
+
+
+def _recently_revoked(call: Call) -> tuple[str, ...]:
+    revoked, since = call.state.revoked, call.term.writer.now() - RECENT
+    return tuple(takewhile(lambda hash_: revoked[hash_] > since, reversed(revoked)))[::-1]
+
+
+def _pulse(call: Call, node: str, revoked: tuple[str, ...] = ()) -> Pulse:
+    timers, state = call.term.timers, call.state
     head_hash = call.term.writer.head.hash.hex()
     needed = views.report_needed(state, node)
     interval = timers.heartbeat_interval
-    spacing = min(interval, len(state.nodes) / HEARTBEATS_PER_SECOND)
+    spacing = min(timers.longest_spacing, len(state.nodes) / HEARTBEATS_PER_SECOND)
     return Pulse(state.position, head_hash, state.time, needed, interval, revoked, spacing)

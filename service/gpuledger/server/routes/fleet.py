@@ -120,11 +120,9 @@ async def get_assignments(call: Call, query: AssignmentsQuery) -> Assignments:
     if query.supervisor and query.node:
         require_node(call.caller, query.node)
         call.term.agent_sessions.register(query.node, query.supervisor, call.request.transport)
-    if query.after is not None and query.at is None:
-        topic = long_polls.of_node(query.node)
-        # A caller ahead of the log saw it before a restore, and should find that out at once.
-        if call.term.writer.long_polls.changed_at(topic) <= query.after <= call.state.position:
-            await call.wait(topic, query.wait)
+    topic = long_polls.of_node(query.node)
+    if query.at is None and call.term.writer.long_polls.is_unchanged(topic, query.after):
+        await call.wait(topic, query.wait)
     if _is_small_reply(call, query):
         return views.assignments(call.state, call.term.writer.head.hash, query.node)
     heading, lists = await _encode_in_slices(call, query, fleet_replies.assignments)
