@@ -155,7 +155,9 @@ def _acting_for_node(caller: Caller, headers: Mapping[str, str]) -> Caller:
             "only an admin or an agent may act for a node or for someone else", "role_not_allowed"
         )
     try:
-        node: str = msgspec.convert(headers.get(NODE_HEADER, caller.node), NodeName)
+        node = headers.get(NODE_HEADER, caller.node)
+        if not node or node != caller.node:
+            node = msgspec.convert(node, NodeName)
         login = headers.get(USER_HEADER)
         user = login if login is None else msgspec.convert(unquote(login, errors="strict"), Name)
         (user or "").encode()

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import suppress
+from functools import cache
 from typing import Any
 
 import msgspec
@@ -19,10 +20,15 @@ _encode = msgspec.json.Encoder().encode
 def validate(value: object, type_: Any, what: str) -> Any:
     """Validate text from a path, a query or a header."""
     try:
-        _encode(value)  # refuses bytes that were not UTF-8
-        return msgspec.convert(value, type_, strict=False)
+        return _lax_decoder(type_).decode(_encode(value))  # refuses bytes that were not UTF-8
     except (msgspec.ValidationError, UnicodeError) as error:
         raise Invalid(f"bad {what}: {explain(error)}") from None
+
+
+@cache
+def _lax_decoder(type_: Any) -> "msgspec.json.Decoder[Any]":
+    """`msgspec.convert` would work through the type's constraints anew for each request."""
+    return msgspec.json.Decoder(type_, strict=False)
 
 
 def parser_for(

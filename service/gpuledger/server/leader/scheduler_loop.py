@@ -16,6 +16,7 @@ TICK_SECONDS = 0.1
 SLICE_SECONDS = 0.002  # of urgent work, or of one caller's search, between turns of the loop
 SWEEP_SLICE_SECONDS = 0.0005
 SWEEP_PAUSE_FACTOR = 5  # pause this many times the work, so most requests never wait
+INDEX_SECONDS = 0.5
 RESWEEP_SECONDS = 5  # time alone changes the queue's order, and what may backfill
 
 
@@ -26,7 +27,9 @@ class SchedulerLoop:
         self.abandonment = Abandonment(writer)
 
     async def run(self) -> None:
-        await first_to_end(self._do_urgent_work(), self._sweep(), self.abandonment.run())
+        await first_to_end(
+            self._do_urgent_work(), self._sweep(), self._index(), self.abandonment.run()
+        )
 
     async def _do_urgent_work(self) -> None:
         writer, notes = self._writer, self._writer.state.notes
@@ -39,6 +42,12 @@ class SchedulerLoop:
             while notes.has_urgent_work and writer.has_room and monotonic() < until:
                 writer.step_scheduler(turn=turn)
             notes.has_new_work = False
+
+    async def _index(self) -> None:
+        """After a start or a fleet's reports, the next claim would have to index every node."""
+        while True:
+            await asyncio.sleep(INDEX_SECONDS)
+            await self.search_pace.finish(self._writer.state.refresh_free_index())
 
     async def _sweep(self) -> None:
         writer, state, swept = self._writer, self._writer.state, monotonic()
