@@ -26,8 +26,12 @@ async def head(database: Database) -> Head:
 
 async def contains(database: Database, checkpoint: Head) -> bool:
     """Whether the log has this hash at this position. After a restore, it may not."""
-    found = await at(database, [checkpoint.position])
-    return checkpoint == (found[0].head if found else GENESIS)
+    return checkpoint in await heads_at(database, [checkpoint.position])
+
+
+async def heads_at(database: Database, positions: Iterable[int]) -> set[Head]:
+    """The log's heads at these positions, and the empty head from which every log starts."""
+    return {GENESIS, *(entry.head for entry in await at(database, positions))}
 
 
 async def pages(

@@ -2,7 +2,7 @@
 
 import asyncio
 
-from gpuledger.core.log.chain import GENESIS, Head
+from gpuledger.core.log.chain import Head
 from gpuledger.store import log
 from gpuledger.store.database import Database
 
@@ -11,16 +11,15 @@ class Checkpoints:
     def __init__(self, database: Database) -> None:
         self._database = database
         self._asked: set[int] = set()
-        self._next_query: asyncio.Task[dict[int, Head]] | None = None
+        self._next_query: asyncio.Task[set[Head]] | None = None
         self._one_at_a_time = asyncio.Lock()
 
     async def is_in_log(self, checkpoint: Head) -> bool:
         self._asked.add(checkpoint.position)
         self._next_query = self._next_query or asyncio.create_task(self._query())
-        heads = await asyncio.shield(self._next_query)
-        return checkpoint == heads.get(checkpoint.position, GENESIS)
+        return checkpoint in await asyncio.shield(self._next_query)
 
-    async def _query(self) -> dict[int, Head]:
+    async def _query(self) -> set[Head]:
         async with self._one_at_a_time:
             asked, self._asked, self._next_query = self._asked, set(), None
-            return {entry.position: entry.head for entry in await log.at(self._database, asked)}
+            return await log.heads_at(self._database, asked)

@@ -29,6 +29,7 @@ from gpuledger.api.requests.claims import ReleaseRequest
 from gpuledger.api.requests.reports import GpuReport
 from gpuledger.api.views.claims import ClaimView
 from gpuledger.api.views.fleet import Fleet
+from gpuledger.api.views.schedulers import outside_scheduler
 from gpuledger.api.views.tokens import ServiceView
 from gpuledger.cli import options
 from gpuledger.cli.commands.operator import bug_report
@@ -107,7 +108,7 @@ def _findings() -> Iterator[Finding]:
             fix = "this pod has no agent; run doctor in the node's gpuledger-agent pod"
         yield Finding("agent", "FAIL", str(error), fix)
     yield from _driver(agent)
-    if agent and (scheduler := agent.run_by or agent.scheduler):
+    if agent and (scheduler := outside_scheduler(agent)):
         yield Finding("cgroups", "ok", f"not used: {scheduler} runs this node")
         for trouble in agent.scheduler_troubles:
             yield Finding("scheduler", "FAIL", trouble.problem, trouble.fix)

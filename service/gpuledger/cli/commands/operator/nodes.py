@@ -14,6 +14,7 @@ from gpuledger.api.forms.times import parse_duration
 from gpuledger.api.requests.admin import CordonRequest
 from gpuledger.api.requests.joining import MAX_SECONDS, Invitation, InvitationRequest
 from gpuledger.api.views.fleet import Assignments, Cordoned, NodePage, NodeView
+from gpuledger.api.views.schedulers import outside_scheduler
 from gpuledger.cli import completers, options
 from gpuledger.cli.output.formatting import show_model, show_zoned_time
 from gpuledger.cli.output.printing import (
@@ -272,7 +273,7 @@ def _change_cordon(client: Client, path: str, target: str, reason: str | None) -
 
 def _scheduler_of(client: Client, name: str) -> str | None:
     node = client.get(route("/v1/nodes/{}", name), NodeView)
-    return node.run_by or node.scheduler
+    return outside_scheduler(node)
 
 
 def _advice(scheduler: str | None, verb: str, node: str) -> str | None:
@@ -297,7 +298,7 @@ def _claims_left(done: Cordoned) -> str:
 def _state(found: NodeView) -> str:
     states = [
         "silent" if found.silent else None,
-        (scheduler := found.run_by or found.scheduler) and f"run by {scheduler}",
+        (scheduler := outside_scheduler(found)) and f"run by {scheduler}",
         found.cordon and f"cordoned: {found.cordon}",
     ]
     return ", ".join(filter(None, states)) or ("up" if found.has_agent else "no agent")

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from msgspec.structs import replace
 
 from gpuledger.api.views.fleet import Fleet, GpuView, NodeView
+from gpuledger.api.views.schedulers import outside_scheduler
 from gpuledger.cli.gpu_filter import accepting
 from gpuledger.cli.output.formatting import gpu_name, show_model
 from gpuledger.cli.output.printing import count, print_table, say
@@ -25,7 +26,7 @@ def obtainable(fleet: Fleet, at_least: int) -> Fleet:
             gpu
             for gpu in node.gpus
             if gpu.state == "free" and not (gpu.reason or gpu.kept_for)
-            if not (node.run_by or node.scheduler)
+            if not outside_scheduler(node)
             if at_least == 1 or not gpu.parent
         ]
         alike = Counter(gpu.model for gpu in gpus)

@@ -9,6 +9,7 @@ from gpuledger.api.forms.resource_text import to_text
 from gpuledger.api.forms.times import show_duration
 from gpuledger.api.job_endings import show_exit
 from gpuledger.api.views.claims import ClaimView, Step, Steps
+from gpuledger.api.views.schedulers import outside_scheduler
 from gpuledger.cli import options
 from gpuledger.cli.commands.researcher import claims
 from gpuledger.cli.output.formatting import (
@@ -87,7 +88,7 @@ def print_claim(claim: ClaimView, zone: ZoneInfo) -> None:
             else releasing_since and "when the node's grace period is over",
             "program": claim.program,
             "container": claim.container and f"{claim.container.id[:12]}, {claim.container.image}",
-            "granted by": claim.run_by or claim.scheduler,
+            "granted by": outside_scheduler(claim),
             "pod uid": claim.pod_uid,
             "exit status": claim.exit_status,
             "ended": show_exit(None, claim.signal),

@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from gpuledger.api.forms.times import show_duration
 from gpuledger.api.views.claims import ClaimView
 from gpuledger.api.views.fleet import Fleet, GpuView
+from gpuledger.api.views.schedulers import outside_scheduler
 from gpuledger.cli import completers, options
 from gpuledger.cli.commands.researcher.free import matching, obtainable, print_free
 from gpuledger.cli.commands.researcher.idle import print_idle
@@ -187,7 +188,7 @@ def _remarks(fleet: Fleet) -> Iterator[str]:
         yield f"{count(fleet.waiting, 'claim')} waiting; see `gpuledger queue`."
     if kept := sum(bool(gpu.kept_for) for node in fleet.nodes for gpu in node.gpus):
         yield f"{count(kept, 'GPU')} kept for queued claims; see the NOTE column."
-    run_by = {node.name: node.run_by or node.scheduler for node in fleet.nodes}
+    run_by = {node.name: outside_scheduler(node) for node in fleet.nodes}
     for scheduler in sorted(set(filter(None, run_by.values()))):
         names = _list_some((name for name in run_by if run_by[name] == scheduler), 3)
         yield f"{scheduler.title()} runs {names}: gpuledger only records its jobs."
@@ -213,7 +214,7 @@ def _warnings(fleet: Fleet, zone: ZoneInfo) -> Iterator[str]:
     if unenforced := [
         node.name
         for node in fleet.nodes
-        if node.enforcement == "none" and not (node.run_by or node.scheduler)
+        if node.enforcement == "none" and not outside_scheduler(node)
     ]:
         yield f"Nothing is enforced on {_list_some(unenforced, 3)}."
     if silent := [node.name for node in fleet.nodes if node.silent]:
