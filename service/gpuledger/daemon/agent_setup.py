@@ -49,13 +49,22 @@ async def prepare(stack: AsyncExitStack, settings: AgentSettings, *, lenient: bo
         logger.warning("nothing is enforced", extra={"reason": why_unenforced})
 
     fences = [Fence.for_agent(cgroup, root) for cgroup in settings.fence]
-    timing = settings.grace, settings.interval
     workloads = implementations.workloads(settings, root, hardware)
     observer = implementations.observer(settings, journal, hardware)
     node = app.Node(
-        name, settings.socket, journal, hardware, root, fences, *timing, workloads, observer
+        name=name,
+        socket=settings.socket,
+        journal=journal,
+        hardware=hardware,
+        root=root,
+        fences=fences,
+        grace=settings.grace,
+        interval=settings.interval,
+        workloads=workloads,
+        observer=observer,
+        takes_jobs=settings.jobs and not observer,
+        address=settings.address,
     )
-    node = replace(node, takes_jobs=settings.jobs and not observer, address=settings.address)
     return Prepared(node, why_simulated, why_unenforced)
 
 

@@ -2,9 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
-from functools import cache
 
 import msgspec
 from aiohttp import web
@@ -19,6 +17,7 @@ from gpuledger.core.model.access import Caller
 from gpuledger.server.dashboard.routes import Dashboard, is_from_browser
 from gpuledger.server.http import connection_limits, openapi, problems
 from gpuledger.server.http.auth import BearerTokens
+from gpuledger.server.http.coalescing import MadeOnce
 from gpuledger.server.http.connection_limits import CONNECTION_LIMITS, ConnectionLimits
 from gpuledger.server.http.pacing import PACE, readers_pace
 from gpuledger.server.http.pod_tokens import PodTokens
@@ -33,7 +32,8 @@ from gpuledger.server.sign_in.settings import SignInSettings
 from gpuledger.store.database import Unavailable
 
 DRAIN_SECONDS = 3
-_DESCRIBING = ThreadPoolExecutor(1)  # so that many first requests make it once
+
+_openapi_json = MadeOnce(lambda: msgspec.json.encode(openapi.document(ALL)))
 
 
 @asynccontextmanager
@@ -87,8 +87,7 @@ def _application(leader: Leader, tokens: BearerTokens, sign_in: SignIn) -> web.A
         return web.json_response({"status": "ready"})
 
     async def description(request: web.Request) -> web.Response:
-        document = await asyncio.get_running_loop().run_in_executor(_DESCRIBING, _description)
-        return web.Response(body=document, content_type="application/json")
+        return web.Response(body=await _openapi_json.get(), content_type="application/json")
 
     async def unknown(request: web.Request) -> web.StreamResponse:
         return await (dashboard.not_found if is_from_browser(request) else _no_route)(request)
@@ -108,12 +107,6 @@ def _application(leader: Leader, tokens: BearerTokens, sign_in: SignIn) -> web.A
     device.mount(app, leader)
     app.router.add_route("*", r"/{rest:[\s\S]*}", unknown)
     return app
-
-
-@cache
-def _description() -> bytes:
-    """Made at the first request for it, as it would add a third of a second to every start."""
-    return msgspec.json.encode(openapi.document(ALL))
 
 
 async def _no_route(request: web.Request) -> web.Response:

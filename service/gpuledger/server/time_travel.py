@@ -11,7 +11,6 @@ from gpuledger.core.model.log_gaps import Gap
 from gpuledger.core.scheduler.service_state import ServiceState
 from gpuledger.core.state_copies import discard
 from gpuledger.server.http.call import Call
-from gpuledger.server.http.pacing import PACE
 from gpuledger.server.leader.writer import Writer
 from gpuledger.store import replay
 from gpuledger.store.history import gaps
@@ -67,11 +66,11 @@ async def state_at(call: Call, at: str | None, tz: str) -> AsyncIterator[PointIn
     try:
         yield point
     finally:
-        await call.request.app[PACE].finish(discard(point.state))
+        await call.pace.finish(discard(point.state))
 
 
 async def _replayed(call: Call, at: str, tz: str) -> PointInTime:
-    term, pace = call.term, call.request.app[PACE]
+    term, pace = call.term, call.pace
     if at.isascii() and at.isdigit():
         upto = check_position(call, int(at))
         await term.writer.wait_for_commit()

@@ -12,6 +12,7 @@ from gpuledger.core.log.errors import BadLog
 from gpuledger.core.log.events import ClockSetBack
 from gpuledger.core.model.fields import EPOCH, MAX_POSITION
 from gpuledger.core.state.clock_changes import Correction, corrected
+from gpuledger.core.steps import chunks
 from gpuledger.store.database import Database
 from gpuledger.store.schema import events, notices
 
@@ -43,10 +44,9 @@ async def pages(
 
 
 async def at(database: Database, positions: Iterable[int]) -> list[Entry]:
-    wanted = sorted(positions)
     found: list[Entry] = []
-    for start in range(0, len(wanted), PAGE):
-        query = select(events).where(events.c.position.in_(wanted[start : start + PAGE]))
+    for some in chunks(sorted(positions), PAGE):
+        query = select(events).where(events.c.position.in_(some))
         found += map(Entry._make, await database.fetch(query.order_by(events.c.position)))
     return found
 

@@ -67,7 +67,7 @@ class Pace:
 
 
 class Unpaced(Pace):
-    """Never pauses: for start-up and takeover, when no claim is served, and for short loops."""
+    """Never pauses: for commands that run without a service, and for short loops."""
 
     async def _next_slice(self) -> None:
         self._slice_ends = inf

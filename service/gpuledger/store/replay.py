@@ -18,9 +18,7 @@ from gpuledger.store.pacing import UNPACED, Pace
 from gpuledger.store.schema import late_events
 
 EVENTS_AT_ONCE = 16
-CATCH_UP_SLICE_SECONDS = (
-    0.005  # meanwhile the service still redirects callers and sends keep-alives
-)
+CATCH_UP_SLICE_SECONDS = 0.005  # between slices, callers are redirected and keep-alives are sent
 
 
 async def replay(

@@ -1,4 +1,4 @@
-"""The tables. Only `events` is the truth: the rows of the others can be deleted and remade.
+"""The tables. Only `events` is the truth. Snapshots and history can be remade from it.
 
 Derived tables keep times as whole microseconds since 1970, so that sums are exact and the same
 arithmetic runs on both databases. The audit views turn them back into timestamps.
@@ -85,7 +85,7 @@ claims = Table(
     Column("body", Text, nullable=False),  # a ClaimHistory, as JSON. SQL never looks inside it
     Column("misdated_until_us", BigInteger),  # when it was logged, if its start is implausible
     Column("last_seen_us", BigInteger),  # set only if nobody saw it end
-    # The rest are only for the audit views.
+    # The rest are only for the audit views, except `preemptible`, on which a price can depend.
     *(Column(name, Text) for name in ("worker", "state", "enforcement", "program")),
     *(Column(name, Text) for name in ("reserved_by", "released_by", "release_reason", "note")),
     *(Column(name, BigInteger) for name in ("queued_us", "enforced_us")),

@@ -11,6 +11,7 @@ from gpuledger.store.history.timeline import Window
 
 COLOURS = 10  # c1 to c10 in charts.css; all other names share c0, grey
 MAX_TICKS = 12
+MAX_GRID_STEPS = 5
 
 _MINUTES = (1, 2, 5, 10, 15, 30, 60, 120, 180, 360, 720)
 _STEPS = (
@@ -34,9 +35,9 @@ def colours(weights: Counter[str]) -> dict[str, int]:
     return assigned
 
 
-def round_step(highest: float, max_steps: int = 5) -> float:
+def round_step(highest: float) -> float:
     """The gap between gridlines: 1, 2 or 5 times a power of ten."""
-    least = (highest or 1) / max_steps
+    least = (highest or 1) / MAX_GRID_STEPS
     power = 10.0 ** floor(log10(least))
     return next(times * power for times in (1, 2, 5, 10) if times * power >= least)
 

@@ -102,17 +102,14 @@ async def chart(
             each.uuid: each for each in gpus if gpu in (None, each.uuid)
         }
         lanes |= {held.gpu: None for held in by_node[name] if held.gpu not in lanes}
-        band, lane_of = (
-            Band(name, name not in call.state.nodes, lanes),
-            {uuid: n for n, uuid in enumerate(lanes)},
-        )
+        band = Band(name, name not in call.state.nodes, lanes)
+        lane_of = {uuid: n for n, uuid in enumerate(lanes)}
         band.bars = [bar async for bar in call.pace(_bars(layout, by_node[name], lane_of))]
         for outage in outages:
             if outage.node == name and outage.gpu in (None, *lanes):
                 top, height = (lane_of[outage.gpu], 1) if outage.gpu else (0, len(lanes))
                 box = layout.box(outage.start, outage.end, top, height)
-                label = outage.kind
-                band.shades.append(Shade(box, "withheld", outage.reason, label))
+                band.shades.append(Shade(box, "withheld", outage.reason, label=outage.kind))
         for gap in gaps.during(unconfirmed[name], *window):
             box = layout.box(gap.start, gap.end, 0, len(lanes))
             band.shades.append(Shade(box, "unconfirmed", gap.reason))

@@ -18,7 +18,6 @@ from gpuledger.core.state.jobs import Job
 from gpuledger.server import time_travel
 from gpuledger.server.http.auth import Authenticator
 from gpuledger.server.http.call import Call
-from gpuledger.server.http.pacing import PACE
 from gpuledger.server.leader.election import Term
 
 
@@ -34,19 +33,13 @@ class Moment(NamedTuple):
 class PageCall(Call):
     """A Call for a page, with the viewer's time zone. Templates know it as `viewer`."""
 
-    __slots__ = ("now", "pace", "replayed", "zone")
+    __slots__ = ("now", "replayed", "zone")
 
     def __init__(self, request: web.Request, term: Term, authenticate: Authenticator) -> None:
         self.zone = _zone(request)
         super().__init__(request, term, authenticate)
         self.now: datetime = term.writer.now()
-        self.pace = request.app[PACE]
         self.replayed = AsyncExitStack()  # past states, to discard once the page is made
-
-    @property
-    def may_audit(self) -> bool:
-        """Whether the viewer may see raw events, and anything about tokens."""
-        return self.caller.role in ("admin", "auditor")
 
     @property
     def is_admin(self) -> bool:

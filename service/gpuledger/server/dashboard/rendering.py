@@ -1,19 +1,18 @@
 """Renders a Page into a response, and serves the static files."""
 
-import asyncio
-import threading
 from collections.abc import Mapping
 from datetime import timedelta
 from hashlib import sha256
 from pathlib import Path
 
 from aiohttp import web
-from jinja2 import Environment, PackageLoader, StrictUndefined, Template
+from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from gpuledger import __version__
 from gpuledger.api.errors import NotFound
 from gpuledger.server.dashboard import filters, urls
 from gpuledger.server.dashboard.page_call import Page, PageCall
+from gpuledger.server.http.coalescing import MadeOnce
 from gpuledger.server.http.pacing import PACE
 
 PIECES_AT_ONCE = 100
@@ -52,25 +51,16 @@ _templates.globals |= {
     "urls": urls,
     "hour": timedelta(hours=1),
 }
-_compiled: dict[str, Template] = {}
-_compiling = threading.Lock()  # after a takeover, every open page asks at once
-
-
-def _compile_templates() -> None:
-    """Runs in a thread at the first page: it would block the event loop, or slow the start."""
-    with _compiling:
-        names = _templates.list_templates()
-        _compiled.update({name: _templates.get_template(name) for name in names})
+_compiled = MadeOnce(lambda: {n: _templates.get_template(n) for n in _templates.list_templates()})
 
 
 async def page(
     request: web.Request, shown: Page, call: PageCall | None = None, status: int = 200
 ) -> web.Response:
-    if not _compiled:
-        await asyncio.to_thread(_compile_templates)
+    templates = await _compiled.get()
     theme, moment = request.cookies.get("gpuledger-theme"), shown.moment
     at = moment.at if moment else None
-    pieces = _compiled[shown.template].stream(
+    pieces = templates[shown.template].stream(
         **shown.values,
         viewer=call,
         url=request.rel_url,

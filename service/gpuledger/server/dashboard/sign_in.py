@@ -19,7 +19,7 @@ from gpuledger.server.dashboard.page_call import Page
 from gpuledger.server.dashboard.pages import PAGES
 from gpuledger.server.dashboard.responses import redirect, wants_html, with_error_pages
 from gpuledger.server.http import problems
-from gpuledger.server.http.auth import BearerTokens
+from gpuledger.server.http.auth import BearerTokens, hash_of
 from gpuledger.server.http.routing import read_open_body
 from gpuledger.server.leader.election import Leader
 from gpuledger.server.leader.writer import Writer
@@ -91,11 +91,12 @@ class SignInPages:
             form = parse_qs((await read_open_body(request)).decode(), errors="strict")
         except UnicodeError:
             raise Malformed("the form could not be read; open /sign-in and try again") from None
-        secret = form.get("token", [""])[0]
+        secret = form.get("token", [""])[0].strip()
+        hashed = hash_of(secret)
 
         def start(writer: Writer) -> Credentials:
-            caller = self._tokens.caller_by_secret(secret, writer)
-            return self._cookies.for_token(caller, secret, writer)
+            caller = self._tokens.caller_by_secret(secret, hashed, writer)
+            return self._cookies.for_token(caller, hashed, writer)
 
         try:
             return await self._enter(request, _next(request), start)

@@ -42,26 +42,27 @@ class BearerTokens:
 
     async def review_pod_token(self, headers: Mapping[str, str]) -> None:
         """Call this first, as a pod's token is known only once Kubernetes has vouched for it."""
-        if self.pods and "." in (secret := _secret_in(headers)):
+        _, secret = _authorization(headers)
+        if self.pods and "." in secret:
             await self.pods.review(secret, hash_of(secret))
 
     def __call__(self, headers: Mapping[str, str], writer: Writer) -> Caller:
-        scheme, _, secret = headers.get("Authorization", "").partition(" ")
-        if scheme.lower() != "bearer" or not secret:
+        is_bearer, secret = _authorization(headers)
+        if not is_bearer:
             raise Unauthenticated(
                 "send a token, in the header 'Authorization: Bearer TOKEN'", "token_missing"
             )
-        of_pod = self.pods and self.pods.caller(hash_of(secret.strip()))
-        caller = of_pod or self.caller_by_secret(secret, writer)
+        hashed = hash_of(secret)
+        of_pod = self.pods and self.pods.caller(hashed)
+        caller = of_pod or self.caller_by_secret(secret, hashed, writer)
         if NODE_HEADER in headers or USER_HEADER in headers:
             return _acting_for_node(caller, headers)
         return caller
 
-    def caller_by_secret(self, secret: str, writer: Writer) -> Caller:
-        hashed = hash_of(secret.strip())
+    def caller_by_secret(self, secret: str, hashed: str, writer: Writer) -> Caller:
         if caller := self._configured.get(hashed):
             return caller
-        if secret.strip().startswith(SESSION_PREFIX) and hashed not in writer.state.tokens_by_hash:
+        if secret.startswith(SESSION_PREFIX) and hashed not in writer.state.tokens_by_hash:
             return caller_of(live_session(hashed, writer))
         return caller_by_hash(hashed, writer)
 
@@ -73,11 +74,14 @@ def node_of(headers: Mapping[str, str], state: ServiceState) -> str | None:
 
 
 def hash_of_bearer(headers: Mapping[str, str]) -> str:
-    return hash_of(_secret_in(headers))
+    _, secret = _authorization(headers)
+    return hash_of(secret)
 
 
-def _secret_in(headers: Mapping[str, str]) -> str:
-    return headers.get("Authorization", "").partition(" ")[2].strip()
+def _authorization(headers: Mapping[str, str]) -> tuple[bool, str]:
+    """Whether the header has the form `Bearer SECRET`, and the secret."""
+    scheme, _, secret = headers.get("Authorization", "").partition(" ")
+    return scheme.lower() == "bearer" and secret != "", secret.strip()
 
 
 def is_in_log(hashed: str, state: ServiceState) -> bool:

@@ -10,8 +10,10 @@ from gpuledger.core.scheduler.service_state import ServiceState
 from gpuledger.server.http import admission
 from gpuledger.server.http.auth import Authenticator
 from gpuledger.server.http.connection_limits import CONNECTION_LIMITS
+from gpuledger.server.http.pacing import PACE
 from gpuledger.server.leader.election import Term
 from gpuledger.server.leader.long_polls import Topic
+from gpuledger.store.pacing import Pace
 
 JSON_HEADERS = {"Content-Type": "application/json"}
 
@@ -68,6 +70,11 @@ class Call:
     def state(self) -> ServiceState:
         return self.term.writer.state
 
+    @property
+    def pace(self) -> Pace:
+        """The Pace that all long reads share."""
+        return self.request.app[PACE]
+
     def submit(self, command: Command) -> Claim | None:
         return self.term.writer.submit(command)
 
@@ -84,8 +91,13 @@ class Call:
         """Authenticate again after a wait, since the token may have been revoked meanwhile."""
         self._authenticate(self.request.headers, self.term.writer)
 
+    @property
+    def may_audit(self) -> bool:
+        """Whether the caller may see raw events, and anything about tokens."""
+        return self.caller.role in ("admin", "auditor")
+
     def require_auditor(self, action: str) -> None:
-        if self.caller.role not in ("admin", "auditor"):
+        if not self.may_audit:
             raise Forbidden(f"only an auditor or an admin may {action}", "role_not_allowed")
 
     def link(self, **changes: str | int) -> str:

@@ -2,6 +2,8 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Hashable
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 from typing import Generic, TypeVar
 
 T = TypeVar("T")
@@ -32,3 +34,20 @@ class Coalescer(Generic[T]):
             return await work()
         finally:
             del self._running[key]
+
+
+class MadeOnce(Generic[T]):
+    """A value that is too slow to make at the start, or on the event loop.
+
+    The first request has it made in a thread. Any that arrive meanwhile queue on that one thread.
+    """
+
+    def __init__(self, make: Callable[[], T]) -> None:
+        self._make = cache(make)
+        self._thread = ThreadPoolExecutor(1)
+        self._value: T | None = None
+
+    async def get(self) -> T:
+        if self._value is None:
+            self._value = await asyncio.wrap_future(self._thread.submit(self._make))
+        return self._value

@@ -9,8 +9,6 @@ from gpuledger.server.leader.election import Leader
 from gpuledger.store.database import Unavailable
 from gpuledger.store.pacing import Pace
 
-__all__ = ["PACE", "Pace", "readers_pace"]
-
 QUIET_AFTER_SECONDS = 5
 
 PACE = web.AppKey("pace", Pace)

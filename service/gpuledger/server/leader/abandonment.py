@@ -39,7 +39,8 @@ class Abandonment:
             if monotonic() - began > FROZEN_SECONDS:  # we were frozen, so nobody could poll
                 self._polled_at = dict.fromkeys(self._polled_at, monotonic())
             for claim in list(islice(self._overdue(), ABANDONED_AT_ONCE)):
-                if monotonic() - self._polled_at.get(claim, monotonic() + 1) >= ABANDONED_SECONDS:
+                polled_at = self._polled_at.get(claim)  # again: its owner may have just polled
+                if polled_at is not None and monotonic() - polled_at >= ABANDONED_SECONDS:
                     del self._polled_at[claim]
                     self._writer.submit(Abandon(SYSTEM, [claim]))  # singly: it may be a gang
                     await asyncio.sleep(0)

@@ -47,13 +47,12 @@ class Handover:
         """Ask for the lead, or stop asking. Never waits for a probe: that would slow a takeover."""
         has_callers = monotonic() - self._called_at < CALLERS_SECONDS
         in_cooldown = monotonic() < self._cooldown_until
-        if leader_url != self._probed_url or not (has_callers or in_cooldown):
+        must_probe = has_callers or in_cooldown
+        if leader_url != self._probed_url or not must_probe:
             await self.stop_probing()
-        if leader_url and (has_callers or in_cooldown) and not self._probing:
-            self._probing, self._probed_url = (
-                asyncio.create_task(self._probe(leader_url)),
-                leader_url,
-            )
+        if leader_url and must_probe and not self._probing:
+            self._probing = asyncio.create_task(self._probe(leader_url))
+            self._probed_url = leader_url
         asking = self._failures >= FAILED_PROBES and not in_cooldown
         if asking or self._is_asking:
             with suppress(Unavailable):

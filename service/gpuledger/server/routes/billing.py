@@ -20,7 +20,6 @@ from gpuledger.core.model.money import NANO, Line, Month, Statement, price_of
 from gpuledger.server import time_travel
 from gpuledger.server.http import long_replies
 from gpuledger.server.http.call import Call
-from gpuledger.server.http.pacing import PACE
 from gpuledger.server.http.routing import Limit, Query, Routes
 from gpuledger.server.routes.history import cursor_numbers, mark_clock
 from gpuledger.store import log
@@ -43,7 +42,7 @@ class HoldingsQuery(Query, frozen=True):
 async def list_prices(call: Call) -> views.PriceList:
     """List every price, past and future, by model and time."""
     billing, now = call.state.billing, call.term.writer.now()
-    prices, pace = billing.prices_as_of(call.state.position), call.request.app[PACE]
+    prices, pace = billing.prices_as_of(call.state.position), call.pace
     latest = {(spelling(price.model), price.since): price for price in prices}
     shown = [
         views.PriceView(price.model, price.amount, price.preemptible_amount, price.since)
@@ -103,7 +102,7 @@ async def list_holdings(call: Call, month: Name, query: HoldingsQuery) -> views.
     await call.term.derived.wait_for_history()
 
     period = replace(period, end=min(period.end, await log.time_of(database, as_of)))
-    report = await statements.settings(database, billing, as_of, call.request.app[PACE])
+    report = await statements.settings(database, billing, as_of, call.pace)
     report = report._replace(only={"project": query.project} if query.project else {})
     time, position, slot = cursor_numbers(query.after or "0.0.0", 3)
     found, last = await billed_holdings.page(
@@ -161,12 +160,11 @@ async def _draw_up(call: Call, month: Month) -> Statement:
     mark_clock(call, month.end)
     billing, as_of = call.state.billing, call.state.position
     await call.term.derived.wait_for_history()
-    pace = call.request.app[PACE]
-    return await statements.draw_up(call.term.database, billing, month, as_of, pace)
+    return await statements.draw_up(call.term.database, billing, month, as_of, call.pace)
 
 
 async def _send(call: Call, statement: Statement, *, closed: bool) -> views.StatementView:
-    month, pace = statement.month, call.request.app[PACE]
+    month, pace = statement.month, call.pace
     rows = [views.StatementRow(*_figures(line)) async for line in pace(statement.lines)]
     corrections = [
         views.CorrectionRow(*_figures(each.line), each.month, each.kind, each.reason or _RECOUNTED)

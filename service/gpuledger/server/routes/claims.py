@@ -125,7 +125,7 @@ async def get_claim(call: Call, id: Name, query: ClaimQuery) -> ClaimView:
 @routes("GET", "/v1/claims/{id}/steps")
 async def get_steps(call: Call, id: Name) -> Steps:
     """List what has happened to a claim: who acted, when and why."""
-    events = await who.events_of(call.term.database, await _history_record(call, id))
+    events = await who.events_of(call.term.database, await history_record(call, id))
     return Steps([who.step(event) for event in events])
 
 
@@ -254,10 +254,10 @@ def note_poll(call: Call, claim: Claim) -> bool:
 
 
 async def find_claim(call: Call, claim_id: str) -> Claim:
-    return call.state.live(claim_id) or (await _history_record(call, claim_id)).claim
+    return call.state.live(claim_id) or (await history_record(call, claim_id)).claim
 
 
-async def _history_record(call: Call, claim_id: str) -> ClaimHistory:
+async def history_record(call: Call, claim_id: str) -> ClaimHistory:
     if call.caller.role != "agent":  # an agent needs its slots for its long poll
         await call.acquire_slot()
     await call.term.derived.wait_for_history()

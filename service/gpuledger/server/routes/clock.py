@@ -8,8 +8,6 @@ from gpuledger.api.requests.admin import SetClockRequest
 from gpuledger.api.views.fleet import ClockView
 from gpuledger.core import commands as cmd
 from gpuledger.core.decisions.access import require_admin
-from gpuledger.core.log import chain
-from gpuledger.core.log.chain import Entry
 from gpuledger.core.log.events import ClockStepped
 from gpuledger.server.http.call import Call
 from gpuledger.server.http.routing import Routes
@@ -59,9 +57,7 @@ async def _first_wrong_event(times: log.Times, seconds: float, upto: int, given:
         if given > upto or (given > 1 and not await times.last_gap(least, given - 1, given)):
             raise Invalid(f"the log's time does not jump by {error} at position {given}")
         return given
-    for event in reversed(
-        [chain.decode(Entry._make(row)) for row in await times.database.fetch(gaps.CLOCK_STEPS)]
-    ):
+    for event in reversed(await gaps.clock_steps(times.database)):
         if not isinstance(event.data, ClockStepped):
             break
         if abs(event.data.seconds - seconds) <= REMOTE_TOLERANCE_SECONDS and event.position < upto:

@@ -22,7 +22,6 @@ from gpuledger.core.steps import chunks
 from gpuledger.server import time_travel
 from gpuledger.server.http import long_replies
 from gpuledger.server.http.call import Call
-from gpuledger.server.http.pacing import PACE
 from gpuledger.server.http.parsing import validate
 from gpuledger.server.http.routing import Limit, Query, Routes, Wait
 from gpuledger.server.leader import long_polls
@@ -108,7 +107,7 @@ async def acknowledge_breaks(call: Call, body: AcknowledgeRequest) -> BreakList:
 
 async def _batches(call: Call, after: int, upto: int) -> AsyncIterator[list[Entry]]:
     async for entries in log.pages(call.term.database, after, upto):
-        async for some in call.request.app[PACE](chunks(entries, EVENTS_AT_ONCE)):
+        async for some in call.pace(chunks(entries, EVENTS_AT_ONCE)):
             call.check_token()
             yield some
 

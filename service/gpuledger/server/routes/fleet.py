@@ -19,7 +19,6 @@ from gpuledger.server.fleet_replies import Encoded
 from gpuledger.server.http import long_replies
 from gpuledger.server.http.call import Call
 from gpuledger.server.http.coalescing import Coalescer
-from gpuledger.server.http.pacing import PACE
 from gpuledger.server.http.routing import Limit, Query, Routes, Wait
 from gpuledger.server.leader import long_polls
 from gpuledger.store.pacing import Pace
@@ -70,14 +69,14 @@ async def put_node(call: Call, name: NodeName, body: Inventory) -> NodeView:
 async def get_node(call: Call, name: NodeName) -> NodeView:
     """Get one node, with its GPUs."""
     if name not in call.state.nodes:
-        raise NotFound(f"there is no node {name}", "no_such_node")
+        raise no_such_node(name)
     return views.node_view(call.state, call.state.nodes[name])
 
 
 @routes("GET", "/v1/nodes")
 async def list_nodes(call: Call, query: NodesQuery) -> NodePage:
     """List the nodes by name. Follow `next` for more."""
-    state, pace, nodes, last = call.state, call.request.app[PACE], long_replies.JsonList(), ""
+    state, pace, nodes, last = call.state, call.pace, long_replies.JsonList(), ""
     async for node in pace(await gpu_rows.sorted_nodes(state, pace, since=query.after)):
         if nodes.count == query.limit:
             return await long_replies.send(call, NodePage([], call.link(after=last)), nodes=nodes)
@@ -90,7 +89,7 @@ async def list_nodes(call: Call, query: NodesQuery) -> NodePage:
 @routes("GET", "/v1/gpus")
 async def list_gpus(call: Call, query: GpusQuery) -> GpuPage:
     """List the GPUs by node and index, starting `after` NODE:INDEX. Follow `next` for more."""
-    state, pace = call.state, call.request.app[PACE]
+    state, pace = call.state, call.pace
     after_node, _, index = query.after.partition(":")
     if query.after and not (index.isascii() and index.isdigit()):
         raise Invalid("`after` must have the form NODE:INDEX")
@@ -135,18 +134,20 @@ async def get_status(call: Call, query: StatusQuery) -> Fleet:
     writer, lists = call.term.writer, dict[str, long_replies.JsonList]()
     if _is_small_reply(call, query):
         if query.node not in call.state.nodes:
-            raise NotFound(f"there is no node {query.node}", "no_such_node")
+            raise no_such_node(query.node)
         fleet = views.fleet(call.state, writer.head.hash, writer.now(), query.node)
     else:
         fleet, lists = await _encode_in_slices(call, query, fleet_replies.status)
         if query.node and not lists["nodes"].count:
-            raise NotFound(
-                f"there {'was' if query.at else 'is'} no node {query.node}", "no_such_node"
-            )
-    if call.caller.role not in ("admin", "auditor"):
+            raise no_such_node(query.node, query.at)
+    if not call.may_audit:
         fleet = replace(fleet, breaks=[replace(b, tokens_to_review=()) for b in fleet.breaks])
     fleet = replace(fleet, clock_warning=None if query.at else writer.clock.view().warning)
     return await long_replies.send(call, fleet, **lists) if lists else fleet
+
+
+def no_such_node(name: str | None, at: str | None = None) -> NotFound:
+    return NotFound(f"there {'was' if at else 'is'} no node {name}", "no_such_node")
 
 
 def _is_small_reply(call: Call, query: StatusQuery) -> bool:
@@ -160,7 +161,7 @@ async def _encode_in_slices(
     query: StatusQuery,
     encode: Callable[[time_travel.PointInTime, str | None, Pace], Awaitable[Encoded[T]]],
 ) -> Encoded[T]:
-    writer, pace = call.term.writer, call.request.app[PACE]
+    writer, pace = call.term.writer, call.pace
     if query.at:
         async with time_travel.state_at(call, query.at, query.tz) as point:
             return await encode(point, query.node, pace)

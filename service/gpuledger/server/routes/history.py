@@ -20,11 +20,9 @@ from gpuledger.core.model.fields import Name, NodeName, Note, Position
 from gpuledger.server import time_travel
 from gpuledger.server.http import long_replies
 from gpuledger.server.http.call import Call
-from gpuledger.server.http.pacing import PACE
 from gpuledger.server.http.routing import Limit, Query, Routes
 from gpuledger.store import log
 from gpuledger.store.history import gaps, gpu_lookup, listing, usage, who
-from gpuledger.store.history.rates import Rates
 
 FRESH_ENOUGH = timedelta(milliseconds=250)
 BAD_CURSOR = "`after` is not a valid cursor for this listing; follow the `next` link unchanged"
@@ -108,13 +106,13 @@ async def get_history(call: Call, query: HistoryQuery) -> HistoryPage:
     are of that owner's use without a claim. Only admins and auditors see notices about tokens.
     A `task` that ends in `@` matches each task that starts so, as the pods of one name do.
     """
-    database, pace = call.term.database, call.request.app[PACE]
+    database, pace = call.term.database, call.pace
     start, end = time_travel.parse_period(call, query.start, query.end, query.tz)
     after = listing.Mark(*cursor_numbers(query.after, 3)) if query.after else listing.BEGINNING
     position = await call.term.derived.wait_for_history()
     gpu = query.gpu and await gpu_lookup.resolve(database, query.gpu, end or call.term.writer.now())
     filters = (gpu, query.task, query.owner, query.project, query.node)
-    wanted = listing.Filters(*filters, start, end, call.caller.role in ("admin", "auditor"))
+    wanted = listing.Filters(*filters, start, end, call.may_audit)
     page = await listing.page(database, wanted, after, query.limit, pace)
     more = None
     if page.more_after:
@@ -150,20 +148,18 @@ async def get_usage(call: Call, query: UsageQuery) -> Usage:
     end = min(asked_end or known_until, known_until)
     find_first = usage.first_reservation if asked_start else usage.default_start
     first = await find_first(database, as_of) or end
-    fleet = await gaps.fleet_wide(database, as_of)
     periods = usage.periods(max(asked_start or first, first), end, keys, parse_zone(tz))
 
-    billing, pace = call.state.billing, call.request.app[PACE]
-    rates = Rates(billing.prices_as_of(as_of))
+    billing = call.state.billing
     only = {key: name for key in ("owner", "project") if (name := getattr(query, key))}
-    question = usage.ReportSettings(database, keys, as_of, fleet, pace, rates=rates, only=only)
+    question = (await usage.settings(database, keys, billing, as_of, call.pace))._replace(only=only)
     rows, cursor = await _usage_page(question, periods, resumed, query.limit)
     period = {} if query.month else _absolute(asked_start, asked_end)
     more = call.link(**period, as_of=as_of, after=str(cursor)) if cursor else None
     shown = asked_start or min(first, end), asked_end or max(end, asked_start or end)
-    unconfirmed, left_out = await gaps.in_report(database, *shown, as_of, fleet)
+    unconfirmed, left_out = await gaps.in_report(database, *shown, as_of, question.fleet)
     report = Usage(as_of, *shown, tz, keys, unconfirmed, [], more, left_out)
-    if rates.prices:
+    if question.rates.prices:
         report = replace(report, has_prices=True, currency=billing.currency)
     return await long_replies.send(call, report, rows=rows)
 

@@ -19,7 +19,6 @@ from gpuledger.core.model.fields import Name, Note, Number, Position, Seconds
 from gpuledger.core.model.job import Dependency, JobState
 from gpuledger.core.state.jobs import Job
 from gpuledger.server.http.call import Call
-from gpuledger.server.http.pacing import PACE
 from gpuledger.server.http.routing import Limit, Query, Routes, Wait
 from gpuledger.server.leader import long_polls
 from gpuledger.store.history import jobs as history
@@ -97,7 +96,7 @@ async def list_jobs(call: Call, query: JobsQuery) -> JobPage:
     database, size = call.term.database, min(query.limit, MAX_JOB_PAGE)
     since = call.term.writer.now() - timedelta(seconds=query.within) if query.within else None
     found = await history.page(database, query.owner, since, query.after, size + 1)
-    views = await history.views(database, found[:size], call.request.app[PACE])
+    views = await history.views(database, found[:size], call.pace)
     shown = [with_live_detail(view, call.state.jobs.live.get(view.id)) for view in views]
     return JobPage(shown, call.link(after=found[size - 1].position) if found[size:] else None)
 
@@ -123,7 +122,7 @@ async def list_members(call: Call, id: Name, query: MembersQuery) -> MemberPage:
     With `state`, a page can be empty and still have a `next`.
     """
     job, size = await _require(call, id), min(query.limit, MAX_MEMBER_PAGE)
-    pace = call.request.app[PACE]
+    pace = call.pace
     found = await history.members(call.term.database, job, query.start, size + 1, pace)
     shown = [member for member in found[:size] if query.state in (None, member.state)]
     return MemberPage(shown, call.link(start=found[size].index or 0) if found[size:] else None)
@@ -178,11 +177,11 @@ async def _find(call: Call, name: str) -> tuple[JobHistory, int | None]:
     if job := await _by_id(call, name):
         return job, None
     state, database, caller = call.state, call.term.database, call.caller.name
-    readings: list[tuple[str, int | None]] = [(name, None)]
     namesakes = filter(None, map(state.live, state.in_task.get(name, ())))
-    has_own_claim = any(claim.owner == caller and not claim.attempt for claim in namesakes)
-    if (member := split_member_name(name)) and not has_own_claim:
-        readings.append(member)
+    member = split_member_name(name)
+    readings: list[tuple[str, int | None]] = [(name, None), member] if member else [(name, None)]
+    if any(claim.owner == caller and not claim.attempt for claim in namesakes):
+        readings = []  # the name means the caller's own task, which is no job
 
     async def lookup(task: str, index: int | None, owner: str) -> JobHistory | None:
         job = await history.newest_named(database, task, owner)
@@ -191,10 +190,10 @@ async def _find(call: Call, name: str) -> tuple[JobHistory, int | None]:
             return job if job and job.spec.array and index in job.spec.array else None
         return job
 
-    for task, index in () if has_own_claim else readings:
+    for task, index in readings:
         if job := await lookup(task, index, caller):
             return job, index
-    for task, index in () if has_own_claim else readings:
+    for task, index in readings:
         owners = list(state.jobs.by_name.get(task, ())) or await history.owners_of(database, task)
         if len(owners) > 1:
             raise Conflict(
@@ -226,7 +225,7 @@ def _is_pending(call: Call, id_: str, index: int | None) -> bool:
 
 
 async def _view(call: Call, job: JobHistory, index: int | None = None) -> JobView:
-    database, pace = call.term.database, call.request.app[PACE]
+    database, pace = call.term.database, call.pace
     (view,) = await history.views(database, [job], pace)
     if index is not None and index in job.spec.indexes:
         view = replace(view, member=(await history.members(database, job, index, 1, pace))[0])

@@ -1,17 +1,14 @@
 """The routes by which a new node joins the fleet."""
 
-import msgspec
-
 from gpuledger.api.requests.joining import Invitation, InvitationRequest
 from gpuledger.api.views.tokens import NewToken
 from gpuledger.core import commands as cmd
 from gpuledger.core.decisions import joining
 from gpuledger.core.model.fields import NodeName
-from gpuledger.core.views import token_view
 from gpuledger.server.http import auth
 from gpuledger.server.http.call import Call
 from gpuledger.server.http.routing import Routes
-from gpuledger.server.routes.tokens import remember_revocations
+from gpuledger.server.routes.tokens import new_token, remember_revocations
 
 routes = Routes()
 
@@ -35,6 +32,4 @@ async def join_node(call: Call, name: NodeName) -> NewToken:
     secret, token_name = auth.new_secret(), joining.agent_name(name)
     replaced = token_name in call.state.tokens
     call.submit(cmd.JoinNode(call.caller, name, auth.hash_of(secret)))
-    view = token_view(call.state.tokens[token_name])
-    await remember_revocations(call)
-    return NewToken(**msgspec.structs.asdict(view), token=secret, replaced=replaced)
+    return await new_token(call, token_name, secret, replaced)

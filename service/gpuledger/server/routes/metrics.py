@@ -9,7 +9,6 @@ from gpuledger.core.model.resources import amount_of
 from gpuledger.server import gpu_rows
 from gpuledger.server.http import long_replies
 from gpuledger.server.http.call import Call
-from gpuledger.server.http.pacing import PACE
 from gpuledger.server.http.routing import Routes
 from gpuledger.server.metrics import gauges
 
@@ -22,7 +21,7 @@ routes = Routes()
 async def get_metrics(call: Call) -> None:
     """Get Prometheus metrics for the fleet, the queue, the writer and each GPU."""
     writer = call.term.writer
-    parts = await gauges.exposition(writer, call.request.app[PACE])
+    parts = await gauges.exposition(writer, call.pace)
     counted = generate_latest(writer.meters.registry)
     stream = await call.open_stream(CONTENT_TYPE_PLAIN_0_0_4, compress=True)
     sender = long_replies.Sender(call.request, stream)
@@ -38,7 +37,7 @@ async def get_snapshot(call: Call) -> dict[str, float]:
     and `disk` are in MiB, and `_percent` is a ratio from 0 to 1.
     """
     state, total, used = call.state, Counter[str](), Counter[str]()
-    async for node in call.request.app[PACE](list(state.nodes.values())):
+    async for node in call.pace(list(state.nodes.values())):
         sliced = gpu_rows.mig_parents(node)
         total["gpus"] += sum(gpu.card_milli for gpu in node.gpus if gpu.uuid not in sliced)
         used["gpus"] += sum(claim.gpu_milli for claim in state.claims_on(node.name))

@@ -2,15 +2,14 @@
 
 from msgspec import Struct
 
-from gpuledger.api.errors import NotFound
 from gpuledger.core.model.claim import Claim
 from gpuledger.core.model.fields import WHOLE, NodeName
 from gpuledger.core.model.readings import Reading
 from gpuledger.core.model.resources import amount_of
 from gpuledger.server.http import long_replies
 from gpuledger.server.http.call import Call
-from gpuledger.server.http.pacing import PACE
 from gpuledger.server.http.routing import Query, Routes
+from gpuledger.server.routes.fleet import no_such_node
 
 routes = Routes()
 
@@ -47,19 +46,15 @@ async def get_statistics(call: Call, query: StatisticsQuery) -> list[Executor]:
     """List the newest readings of each claim that has any, in the format of a Mesos agent."""
     state = call.state
     if query.node and query.node not in state.nodes:
-        raise NotFound(f"there is no node {query.node}", "no_such_node")
+        raise no_such_node(query.node)
     claims = state.claims_on(query.node) if query.node else list(state.claims.values())
-    executors = await long_replies.encode_list(
-        call.request.app[PACE], (_executor(call, c) for c in claims)
-    )
+    executors = await long_replies.encode_list(call.pace, (_executor(call, c) for c in claims))
     return await long_replies.send_list(call, executors)
 
 
 def _executor(call: Call, claim: Claim) -> Executor | None:
-    reading, node = (
-        call.state.readings.of_claim(claim.node, claim.id),
-        call.state.nodes.get(claim.node),
-    )
+    reading = call.state.readings.of_claim(claim.node, claim.id)
+    node = call.state.nodes.get(claim.node)
     if not (reading and node):
         return None
     cpus, mem = (

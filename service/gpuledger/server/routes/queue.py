@@ -14,7 +14,6 @@ from gpuledger.core.state.queue import Waiter
 from gpuledger.core.steps import chunks
 from gpuledger.core.views import claim_view
 from gpuledger.server.http.call import Call
-from gpuledger.server.http.pacing import PACE
 from gpuledger.server.http.routing import Limit, Query, Routes
 from gpuledger.server.routes.claims import find_claim
 
@@ -65,7 +64,7 @@ async def get_why(call: Call, id: Name, query: WhyQuery) -> Why:
     in_the_way = InTheWay()
     if query.holders:
         search = holders_in_the_way(call.state, id, call.term.writer.now())
-        in_the_way = await call.request.app[PACE].finish(search)
+        in_the_way = await call.pace.finish(search)
     if explained := await explain_wait(call, id):
         waiter, reason = explained
         place = call.state.queue.place(waiter, call.term.writer.now())
@@ -91,7 +90,7 @@ async def page_of_queue(
     """The ids of up to `limit` matching waiters, in queue order, after the first `skip`."""
     queue, found = call.state.queue, list[str]()
     queue.sort(call.term.writer.now())
-    async for some in call.request.app[PACE](chunks(queue.ids_in_order(node), 256)):
+    async for some in call.pace(chunks(queue.ids_in_order(node), 256)):
         waiters = filter(None, map(queue.waiting.get, some))
         found += (each.claim.id for each in waiters if owners is None or each.claim.owner in owners)
         if len(found) >= skip + limit:
@@ -101,8 +100,6 @@ async def page_of_queue(
 
 async def explain_wait(call: Call, claim: str) -> tuple[Waiter, Reason] | None:
     """None if the claim is not queued, or has left the queue by the time its reason is found."""
-    reason = await call.request.app[PACE].finish(
-        why_waiting(call.state, claim, call.term.writer.now())
-    )
+    reason = await call.pace.finish(why_waiting(call.state, claim, call.term.writer.now()))
     waiter = call.state.queue.waiting.get(claim)
     return (waiter, reason) if waiter and reason else None

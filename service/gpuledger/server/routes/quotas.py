@@ -13,7 +13,6 @@ from gpuledger.core.model.quota import Scope
 from gpuledger.core.views import quota_view, standing
 from gpuledger.server.http import long_replies
 from gpuledger.server.http.call import Call
-from gpuledger.server.http.pacing import PACE
 from gpuledger.server.http.routing import Query, Routes
 from gpuledger.store.history import usage
 from gpuledger.store.history.gaps import FleetWide
@@ -30,7 +29,7 @@ class StandingQuery(Query, frozen=True):
 @routes("GET", "/v1/quotas")
 async def list_quotas(call: Call) -> QuotaList:
     """List every quota, with the GPUs that count against it now."""
-    state, pace = call.state, call.request.app[PACE]
+    state, pace = call.state, call.pace
     accounts, now = await pace.sort(state.quotas.given, tuple), call.term.writer.now()
     quotas = (quota_view(state, each, now) for each in accounts if each in state.quotas.given)
     return await long_replies.send(
@@ -61,7 +60,7 @@ async def get_standing(call: Call, query: StandingQuery) -> Standing:
     """
     state, owner, now = call.state, query.owner or call.caller.name, call.term.writer.now()
     month = state.billing.month(month_of(now, ZoneInfo(state.billing.zone)))
-    as_of, pace = await call.term.derived.wait_for_history(), call.request.app[PACE]
+    as_of, pace = await call.term.derived.wait_for_history(), call.pace
     fleet, only = FleetWide([], []), {"owner": owner}
     report = usage.ReportSettings(call.term.database, ["project"], as_of, fleet, pace, only=only)
     used = usage.totals_of(report, usage.Period(month.start, month.end, {}))
@@ -73,7 +72,7 @@ async def get_standing(call: Call, query: StandingQuery) -> Standing:
 @routes("GET", "/v1/projects")
 async def list_projects(call: Call) -> ProjectList:
     """List the projects that have members. Every other project is open to anyone."""
-    members, pace = call.state.quotas.members, call.request.app[PACE]
+    members, pace = call.state.quotas.members, call.pace
     names = await pace.sort(members, str)
     projects = (ProjectView(name, sorted(members[name])) for name in names if name in members)
     heading = ProjectList([], call.state.projects.rule, dict(call.state.projects.defaults))

@@ -11,7 +11,6 @@ from gpuledger.core.model.fields import Hash, Name
 from gpuledger.core.model.session import Grant
 from gpuledger.server.http import auth, long_replies
 from gpuledger.server.http.call import Call
-from gpuledger.server.http.pacing import PACE
 from gpuledger.server.http.routing import Query, Routes
 from gpuledger.server.routes.tokens import remember_revocations
 from gpuledger.server.sign_in.links import LINK_LIFE, Link
@@ -62,7 +61,7 @@ async def list_sessions(call: Call, query: SessionsQuery) -> SessionList:
     sessions, writer = call.state.sessions, call.term.writer
     name = query.name or (None if call.caller.role == "admin" else call.caller.name)
     require_say(call.caller, name or call.caller.name)
-    pace, found = call.request.app[PACE], sessions.of(name) if name else [*sessions.by_id.values()]
+    pace, found = call.pace, sessions.of(name) if name else [*sessions.by_id.values()]
     live = [s async for s in pace(found) if reaches(call.caller, s) and auth.is_live(s, writer)]
     listed = await long_replies.encode_list(pace, map(session_view, live))
     return await long_replies.send(call, SessionList([]), sessions=listed)

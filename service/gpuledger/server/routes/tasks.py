@@ -14,7 +14,6 @@ from gpuledger.core.steps import chunks
 from gpuledger.core.views import claim_view
 from gpuledger.server.http import long_replies
 from gpuledger.server.http.call import Call
-from gpuledger.server.http.pacing import PACE
 from gpuledger.server.http.routing import Limit, Query, Routes
 from gpuledger.server.routes.claims import note_poll
 from gpuledger.store.history.tables import claim_history
@@ -34,7 +33,7 @@ class TaskQuery(Query, frozen=True):
 async def get_task(call: Call, task: Name, query: TaskQuery) -> TaskView:
     """List a task's claims, live and finished, oldest first."""
     await call.term.derived.wait_for_history()
-    pace = call.request.app[PACE]
+    pace = call.pace
     found = await claim_history.of_task(
         call.term.database, task, query.after, query.limit + 1, pace
     )

@@ -14,7 +14,6 @@ from gpuledger.core.model.fields import Name
 from gpuledger.core.views import token_view
 from gpuledger.server.http import auth, long_replies
 from gpuledger.server.http.call import Call
-from gpuledger.server.http.pacing import PACE
 from gpuledger.server.http.routing import Routes
 
 SERVICE_VIEW = web.AppKey("service_view", ServiceView)
@@ -27,9 +26,7 @@ async def issue_token(call: Call, body: TokenRequest) -> NewToken:
     """Create a token, replacing any of that name. Its secret is shown only once. Admins only."""
     secret, replaced = auth.new_secret(), body.name in call.state.tokens
     call.submit(cmd.IssueToken(call.caller, body, auth.hash_of(secret)))
-    view = token_view(call.state.tokens[body.name])
-    await remember_revocations(call)
-    return NewToken(**msgspec.structs.asdict(view), token=secret, replaced=replaced)
+    return await new_token(call, body.name, secret, replaced)
 
 
 @routes("GET", "/v1/caller", is_cheap=True)
@@ -49,7 +46,7 @@ async def get_service(call: Call) -> ServiceView:
 async def list_tokens(call: Call) -> TokenList:
     """List the tokens that have not been revoked, without their secrets. Admins only."""
     require_admin(call.caller, "list tokens")
-    pace = call.request.app[PACE]
+    pace = call.pace
     tokens = await pace.sort(call.state.tokens.values(), attrgetter("name"))
     listed = await long_replies.encode_list(pace, map(token_view, tokens))
     return await long_replies.send(call, TokenList([]), tokens=listed)
@@ -61,6 +58,13 @@ async def revoke_token(call: Call, name: Name) -> TokenList:
     call.submit(cmd.RevokeToken(call.caller, name))
     await remember_revocations(call)
     return await list_tokens(call)
+
+
+async def new_token(call: Call, name: str, secret: str, replaced: bool) -> NewToken:
+    """The reply for a token that has just been issued, which revokes any that it replaced."""
+    view = token_view(call.state.tokens[name])
+    await remember_revocations(call)
+    return NewToken(**msgspec.structs.asdict(view), token=secret, replaced=replaced)
 
 
 async def remember_revocations(call: Call, sessions: Iterable[str] = ()) -> None:

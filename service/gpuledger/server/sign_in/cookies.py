@@ -53,9 +53,8 @@ class Cookies:
     def __init__(self, signer: Signer, life: timedelta) -> None:
         self._signer, self._life = signer, life
 
-    def for_token(self, caller: Caller, secret: str, writer: Writer) -> Credentials:
+    def for_token(self, caller: Caller, hashed: str, writer: Writer) -> Credentials:
         """The cookie names the very secret that was shown, and never a token of the same name."""
-        hashed = auth.hash_of(secret.strip())
         is_logged = auth.is_in_log(hashed, writer.state)
         if not is_logged and caller != FIRST_ADMIN:
             raise Unauthenticated(

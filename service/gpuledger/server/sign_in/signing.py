@@ -14,8 +14,8 @@ from itsdangerous import BadData, URLSafeSerializer
 
 T = TypeVar("T")
 
-# Each has a key of its own, so that one kind of note cannot pass for another. "itsdangerous" is
-# the library's default, with which the cookies of earlier releases are signed.
+# Each has a key of its own, so that one kind of note cannot pass for another. "itsdangerous" is for
+# the cookie of a sign-in with a token: earlier releases signed those with that default salt.
 Purpose = Literal["itsdangerous", "session", "link", "flow", "device"]
 
 

@@ -12,7 +12,6 @@ from gpuledger.store.history.rates import HELD_PER_GPU_HOUR
 from gpuledger.store.schema import holdings
 
 Place = tuple[int, int, int]  # a holding's start, its claim's position, and its slot
-BEGINNING: Place = (0, 0, 0)
 
 _OF_CLAIM = "id task owner project node share_milli preemptible released_us released_position"
 
@@ -21,8 +20,7 @@ async def page(
     report: usage.ReportSettings, month: Month, no_project: bool, after: Place, limit: int
 ) -> tuple[list[BilledHolding], Place | None]:
     """Oldest first, with the place after which the next page starts. A page can be short."""
-    values: dict[str, Any] = {f"only_{column}": name for column, name in report.only.items()}
-    values |= {"start": to_us(month.start), "end": to_us(month.end), "as_of": report.as_of}
+    values = usage.source_values(report, (month.start, month.end))
     rows: list[Row[*tuple[Any, ...]]] = []
     for source, overlaps in usage_queries.sources(tuple(report.only)):
         claim = source.c

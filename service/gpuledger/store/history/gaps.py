@@ -45,8 +45,13 @@ class FleetWide(NamedTuple):
         return self.lost + self.skipped
 
 
+async def clock_steps(database: Database) -> list[Event]:
+    """Each event that moved the ledger's clock, forward or back, oldest first."""
+    return [chain.decode(Entry._make(row)) for row in await database.fetch(CLOCK_STEPS)]
+
+
 async def fleet_wide(database: Database, as_of: int = MAX_POSITION) -> FleetWide:
-    steps = [chain.decode(Entry._make(row)) for row in await database.fetch(CLOCK_STEPS)]
+    steps = await clock_steps(database)
     # History is redated in place, so a later correction counts even as of an earlier position.
     known = (e for e in steps if e.position <= as_of or isinstance(e.data, ev.ClockSetBack))
     return FleetWide(await _lost_periods(database, as_of), clock_jumps(known))
@@ -136,7 +141,7 @@ async def in_report(
     return sorted(listed, key=lambda gap: gap.start), left_out
 
 
-async def _lost_periods(database: Database, as_of: int = MAX_POSITION) -> list[Gap]:
+async def _lost_periods(database: Database, as_of: int) -> list[Gap]:
     """Each loss of events: from the last event that survived, to the last report of the loss."""
     query = select(notices.c.position).where(notices.c.type == ev.LogBroken.type)
     breaks = [entry for entry in await log.selected(database, query) if entry.position <= as_of]

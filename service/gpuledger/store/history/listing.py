@@ -103,10 +103,8 @@ async def unconfirmed(database: Database, wanted: Filters, pace: Pace) -> list[G
     if wanted.start and not (wanted.task or wanted.owner or wanted.project):
         nodes = [wanted.node] if wanted.node else None
         if wanted.gpu and not nodes:
-            locations, start_us = (
-                await gpu_lookup.locations(database, wanted.gpu),
-                to_us(wanted.start),
-            )
+            locations = await gpu_lookup.locations(database, wanted.gpu)
+            start_us = to_us(wanted.start)
             nodes = [each.node for each in locations if each.start_us <= start_us < each.end_us]
         found += await gaps.silences_at(database, wanted.start, nodes, pace)
     return found

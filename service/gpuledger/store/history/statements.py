@@ -18,8 +18,8 @@ from gpuledger.core.state.billing import Billing, Closed
 from gpuledger.core.state.packed import to_us
 from gpuledger.store import log
 from gpuledger.store.database import Database
-from gpuledger.store.history import gaps, usage
-from gpuledger.store.history.rates import Rates, as_money, as_nano_hours
+from gpuledger.store.history import usage
+from gpuledger.store.history.rates import as_money, as_nano_hours
 from gpuledger.store.pacing import Pace
 from gpuledger.store.schema import late_events
 
@@ -27,9 +27,7 @@ from gpuledger.store.schema import late_events
 async def settings(
     database: Database, billing: Billing, as_of: int, pace: Pace
 ) -> usage.ReportSettings:
-    fleet, rates = await gaps.fleet_wide(database, as_of), Rates(billing.prices_as_of(as_of))
-    keys = "project", "owner", "model"
-    return usage.ReportSettings(database, keys, as_of, fleet, pace, rates=rates)
+    return await usage.settings(database, ("project", "owner", "model"), billing, as_of, pace)
 
 
 async def draw_up(

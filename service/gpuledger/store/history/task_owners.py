@@ -1,4 +1,4 @@
-"""Splits a task name's claims by owner, since two people's `train` are two tasks."""
+"""Counts a task name's claims by owner, since two people's `train` are two tasks."""
 
 from datetime import datetime
 from typing import NamedTuple
@@ -7,8 +7,6 @@ from sqlalchemy import func, select
 
 from gpuledger.core.state.packed import from_us
 from gpuledger.store.database import Database
-from gpuledger.store.history.tables import claim_history
-from gpuledger.store.history.tables.claim_history import ClaimHistory
 from gpuledger.store.schema import claims
 
 
@@ -28,13 +26,3 @@ async def owners(database: Database, task: str) -> list[TaskOwner]:
         for owner, count, ended, last_us in await database.fetch(query.group_by(claims.c.owner))
     ]
     return sorted(found, key=lambda each: (each.live > 0, each.last_asked_at), reverse=True)
-
-
-async def claims_of(
-    database: Database, task: str, owner: str, after: int, limit: int
-) -> list[ClaimHistory]:
-    """One owner's claims of the task, oldest first, after a position."""
-    query = select(claims.c.body).where(claims.c.task == task, claims.c.owner == owner)
-    # Without the + 0, the planner may scan the primary key instead.
-    query = query.where(claims.c.position > after).order_by(claims.c.position + 0).limit(limit)
-    return [claim_history.parse(body) for (body,) in await database.fetch(query)]

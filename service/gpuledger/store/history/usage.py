@@ -22,6 +22,7 @@ from gpuledger.api.views.history import UsageRow
 from gpuledger.core.model.fields import MAX_POSITION
 from gpuledger.core.model.log_gaps import Gap
 from gpuledger.core.model.money import PRICE_DECIMALS
+from gpuledger.core.state.billing import Billing
 from gpuledger.core.state.packed import from_us, to_us
 from gpuledger.store.database import Database
 from gpuledger.store.history import gaps, usage_queries
@@ -104,6 +105,14 @@ class Total:
     def money(self, decimals: int) -> Decimal | None:
         """None if nothing of it has a price."""
         return None if self.unpriced == self.held else as_money(self.cost, decimals)
+
+
+async def settings(
+    database: Database, keys: Sequence[str], billing: Billing, as_of: int, pace: Pace
+) -> ReportSettings:
+    """For a report of all use, with the gaps and the prices that the log knew at `as_of`."""
+    fleet, rates = await gaps.fleet_wide(database, as_of), Rates(billing.prices_as_of(as_of))
+    return ReportSettings(database, keys, as_of, fleet, pace, rates=rates)
 
 
 def parse_keys(text: str) -> list[str]:
@@ -259,12 +268,17 @@ async def _add_up(
                 total.busy = (total.busy or 0) + int(busy) * 1000 * card_milli
 
 
+def source_values(report: ReportSettings, interval: Interval) -> dict[str, Any]:
+    """The parameters of `usage_queries.sources`."""
+    only = {f"only_{column}": name for column, name in report.only.items()}
+    return {"start": to_us(interval[0]), "end": to_us(interval[1]), "as_of": report.as_of, **only}
+
+
 def _values(report: ReportSettings, interval: Interval, groups: _KeyRange) -> dict[str, Any]:
-    values: dict[str, Any] = {"start": to_us(interval[0]), "end": to_us(interval[1])}
+    values = source_values(report, interval)
     for bound, place in groups._asdict().items():
         values |= {f"{bound}_{number}": name for number, name in enumerate(place or ())}
-    values |= {f"only_{column}": name for column, name in report.only.items()}
-    return values | {"as_of": report.as_of, "named": report.named}
+    return values | {"named": report.named}
 
 
 def _outside(covering: list[Gap], start: datetime, end: datetime) -> Iterator[Interval]:

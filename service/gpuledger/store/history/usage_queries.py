@@ -79,7 +79,7 @@ def nth_group(shape: Shape) -> _Query:
 
 
 @lru_cache
-def sources(only: tuple[str, ...] = ()) -> list[tuple[FromClause, list[ColumnElement[bool]]]]:
+def sources(only: tuple[str, ...]) -> list[tuple[FromClause, list[ColumnElement[bool]]]]:
     """The claims that may be under way when an interval starts, and those that begin in it."""
     earlier = spans.begun_before(_START)
     inside = (claims.c.reserved_us >= _START, claims.c.reserved_us < _END)

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from gpuledger.api.errors import NotFound
 from gpuledger.core import views
 from gpuledger.core.model.fields import Name, NodeName, Note
 from gpuledger.core.state.packed import to_us
@@ -12,6 +11,7 @@ from gpuledger.server.dashboard.page_call import Moment, Page, PageCall
 from gpuledger.server.dashboard.pages.fleet import status_of
 from gpuledger.server.dashboard.pages.timeline import DEFAULT_LENGTH
 from gpuledger.server.http.routing import Query, Routes
+from gpuledger.server.routes.fleet import no_such_node
 from gpuledger.store.history import gpu_lookup, inventories, recent
 from gpuledger.store.history.timeline import Window
 
@@ -31,7 +31,7 @@ async def show_node(call: PageCall, name: NodeName, query: MomentQuery) -> Page:
     past, state = await _history_values(call, moment, name, None), moment.state
     node = state.nodes.get(name)
     if not (node or await recent.has_joined(call.term.database, name, moment.time)):
-        raise NotFound(f"there {'was' if query.at else 'is'} no node {name}", "no_such_node")
+        raise no_such_node(name, query.at)
     values = {
         "name": name,
         "node": node and views.node_view(state, node),

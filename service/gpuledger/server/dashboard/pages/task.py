@@ -16,6 +16,7 @@ from gpuledger.core.views import claim_view
 from gpuledger.server.dashboard import urls
 from gpuledger.server.dashboard.page_call import Moment, Page, PageCall, Redirect
 from gpuledger.server.http.routing import Query, Routes
+from gpuledger.server.routes.claims import history_record
 from gpuledger.store import log
 from gpuledger.store.history import gaps, task_owners, who
 from gpuledger.store.history.tables import claim_history
@@ -48,8 +49,8 @@ async def show_task(call: PageCall, query: TaskQuery) -> Page:
         return Page("task_owners.html", choice, refresh_seconds, moment)
 
     owner = query.owner or (owners[0].name if owners else "")
-    found = await task_owners.claims_of(
-        database, query.name, owner, query.after, CLAIMS_PER_PAGE + 1
+    found = await claim_history.of_task(
+        database, query.name, query.after, CLAIMS_PER_PAGE + 1, owner=owner
     )
     found = [record for record in found if _claim_at(moment, record)]
     if not found:
@@ -109,12 +110,9 @@ async def show_task(call: PageCall, query: TaskQuery) -> Page:
 @pages("GET", "/claims/{id}")
 async def go_to_claim(call: PageCall, id: Name) -> Redirect:
     """Lead from a claim's id to its place on its task's page."""
-    await call.term.derived.wait_for_history()
-    record = (await claim_history.of_claims(call.term.database, [id])).get(id)
-    if record is None:
-        raise NotFound(f"there is no claim {id}", "no_such_claim")
+    record = await history_record(call, id)
     claim, database = record.claim, call.term.database
-    first = await task_owners.claims_of(database, claim.task, claim.owner, 0, CLAIMS_PER_PAGE)
+    first = await claim_history.of_task(database, claim.task, 0, CLAIMS_PER_PAGE, owner=claim.owner)
     after = None if any(each.claim.id == id for each in first) else record.position - 1
     task = urls.page("/task", name=claim.task, owner=claim.owner, after=after)
     return Redirect(f"{task}#claim-{claim.id}")
@@ -124,16 +122,13 @@ def _claim_at(moment: Moment, record: ClaimHistory) -> Claim | None:
     """The claim as it was at `moment`. None if it had not been requested yet."""
     if not moment.at:
         return record.claim
-    had_ended = record.positions[0] <= moment.state.position
-    return moment.state.live(record.claim.id) or (record.claim if had_ended else None)
+    was_requested = record.positions[0] <= moment.state.position
+    return moment.state.live(record.claim.id) or (record.claim if was_requested else None)
 
 
 def _gpu_hours(claim: ClaimView, now: datetime, skipped: list[Gap]) -> float:
     """Leaves out any period that the ledger's clock skipped, as a usage report does."""
-    start, end = claim.reserved_at or now, claim.released_at or now
-    held = end - start
-    for skip in gaps.during(skipped, start, end):
-        held -= min(end, skip.end or end) - max(start, skip.start)
+    held = claim_history.time_passed(claim.reserved_at or now, claim.released_at or now, skipped)
     return held / timedelta(hours=1) * len(claim.gpus) * claim.share
 
 

@@ -192,9 +192,7 @@ async def _report(call: PageCall, query: UsageQuery) -> Report:
     unit = "day" if end - start <= LONGEST_BY_DAY else "month"
     keys, position = (query.by, unit), await call.term.derived.wait_for_history()
     database, periods = call.term.database, usage.periods(start, end, keys, call.zone)
-    fleet = await gaps.fleet_wide(database, position)
     billing = call.state.billing
-    rates = Rates(billing.prices_as_of(position))
-    question = usage.ReportSettings(database, keys, position, fleet, call.pace, rates=rates)
-    unconfirmed = await gaps.in_report(database, start, end, position, fleet)
+    question = await usage.settings(database, keys, billing, position, call.pace)
+    unconfirmed = await gaps.in_report(database, start, end, position, question.fleet)
     return Report(Window(start, end), unit, question, periods, *unconfirmed, billing.currency)

@@ -112,13 +112,18 @@ def claim_row(history: ClaimHistory, clock_jumps: Sequence[Gap]) -> tuple[Any, .
     )
 
 
+def time_passed(start: datetime, end: datetime, clock_jumps: Sequence[Gap]) -> timedelta:
+    """The time from `start` to `end`, less what the ledger's clock jumped over."""
+    passed = end - start
+    for jump in clock_jumps:
+        passed -= max(timedelta(0), min(end, jump.end or end) - max(start, jump.start))
+    return passed
+
+
 def _busy_milli(claim: Claim, clock_jumps: Sequence[Gap]) -> int | None:
     if not (claim.released_at and claim.summary) or claim.summary.busy_seconds is None:
         return None
-    start, end = claim.reserved_at, claim.released_at
-    lasted = end - start
-    for jump in clock_jumps:
-        lasted -= max(timedelta(0), min(end, jump.end or end) - max(start, jump.start))
+    lasted = time_passed(claim.reserved_at, claim.released_at, clock_jumps)
     held = lasted.total_seconds() * len(claim.gpus)
     return thousandths(min(1, claim.summary.busy_seconds / held)) if held > 0 else None
 
@@ -143,12 +148,20 @@ async def at(database: Database, positions: Iterable[int]) -> dict[int, ClaimHis
 
 
 async def of_task(
-    database: Database, task: str, after: int, limit: int, pace: Pace = UNPACED
+    database: Database,
+    task: str,
+    after: int,
+    limit: int,
+    pace: Pace = UNPACED,
+    owner: str | None = None,
 ) -> list[ClaimHistory]:
+    """The claims of that name, or only those of `owner`: oldest first, after a position."""
     query = (
         select(claims.c.body)
         .where(claims.c.task == task, claims.c.position > after)
         .order_by(claims.c.position + 0)  # + 0, or the planner may scan the primary key instead
         .limit(limit)
     )
+    if owner is not None:
+        query = query.where(claims.c.owner == owner)
     return [parse(body) async for (body,) in pace(await database.fetch(query))]

@@ -19,6 +19,7 @@ from gpuledger.core.model.log_gaps import Gap
 from gpuledger.core.state import snapshot
 from gpuledger.core.state.clock_changes import Correction
 from gpuledger.core.state.state import State
+from gpuledger.core.steps import chunks
 from gpuledger.store import log, schema, snapshots
 from gpuledger.store.database import Database
 from gpuledger.store.history import gaps
@@ -140,8 +141,7 @@ class _Checker:
         self, table: Table, rows: Rows, excused: Callable[[tuple[Any, ...]], Any] | None = None
     ) -> list[str]:
         found = []
-        for start in range(0, len(rows), log.PAGE):
-            wanted = rows[start : start + log.PAGE]
+        for wanted in chunks(rows, log.PAGE):
             query = select(table).where(table.c.position.in_({row[0] for row in wanted}))
             stored = set(map(tuple, await self._database.fetch(query)))
             present = {row[0] for row in stored}
