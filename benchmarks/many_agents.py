@@ -1,7 +1,7 @@
 """Thousands of agents on long poll: how soon one hears of a change, and a restart under them all.
 
 They are stand-ins in this one process. Each has its own token and connection, and sends what
-a real agent with eight GPUs does, as often.
+a real agent with eight GPUs and no task does, as often and with the same timeouts.
 """
 
 import argparse
@@ -21,7 +21,8 @@ import uvloop
 
 from benchmarks.load import verdict
 from gpuledger.agent import sync
-from gpuledger.api.protocol import CLOCK_HEADER, NODE_HEADER
+from gpuledger.agent.service.client import REPORT_REPLY_SECONDS
+from gpuledger.api.protocol import CLOCK_HEADER, NODE_HEADER, POLL_REPLY_SECONDS
 from gpuledger.api.views.fleet import Polled
 from gpuledger.server.http.connection_limits import ConnectionLimits
 from harness.daemons import Service
@@ -70,7 +71,7 @@ class Agent:
         while True:
             try:
                 with suppress(OSError, EOFError):
-                    await self._tell("report", self._report)
+                    await self._tell("report", self._report, REPORT_REPLY_SECONDS)
                     self.is_in_step = True
                     await self._follow()
             finally:
@@ -82,7 +83,8 @@ class Agent:
         """As `ServiceSync._follow_claims` does."""
         poll, due = {}, monotonic()
         while True:
-            polled = await self._tell("poll", {"supervisor": self.name, **poll})
+            seconds = poll.get("wait", 0) + POLL_REPLY_SECONDS
+            polled = await self._tell("poll", {"supervisor": self.name, **poll}, seconds)
             if polled.claims and self.news and not self.news.done():
                 self.news.set_result(monotonic())
             if polled.changed:
@@ -92,9 +94,10 @@ class Agent:
                 poll, due = poll | self._readings, monotonic() + sync.heartbeat_pause(polled)
             poll["wait"] = max(0, due - monotonic())
 
-    async def _tell(self, route, body):
+    async def _tell(self, route, body, seconds):
         path = f"/v1/nodes/{self.name}/{route}"
-        reply = await self._connection.call("POST", path, msgspec.json.encode(body))
+        async with asyncio.timeout(seconds):
+            reply = await self._connection.call("POST", path, msgspec.json.encode(body))
         polled = msgspec.json.decode(reply, type=Polled)
         self._report["seen"] = {"position": polled.position, "hash": polled.hash}
         return polled

@@ -32,7 +32,7 @@ logger = logging.getLogger(__name__)
 
 def heartbeat_pause(pulse: Pulse) -> float:
     """Shortened at random, so that agents that return together stop calling together."""
-    return max(min(pulse.interval, FRESH_SECONDS), pulse.spacing) * random.uniform(0.7, 1)
+    return max(min(pulse.interval, FRESH_SECONDS), pulse.spacing) * random.uniform(0.8, 1)
 
 
 class ServiceSync:

@@ -12,6 +12,7 @@ MAX_HEAD_BYTES = 2**16  # the URL and the headers together
 MAX_NESTING = 32  # of a body's arrays and objects
 MAX_CONTAINERS = 50_000  # arrays and objects in a body
 MAX_WAIT_SECONDS = 300
+POLL_REPLY_SECONDS = 7  # how long past its `wait` an agent waits for the reply to a poll
 MAX_PAGE = 10_000
 PROBLEM_MEDIA_TYPE = "application/problem+json"
 

@@ -46,3 +46,9 @@ def test_the_agents_own_failure_to_watch_a_task_is_not_its_end(machine):
     resource.prlimit(agent.process.pid, resource.RLIMIT_NOFILE, limits)
     machine.released(job.claim)
     assert guest.open_minors() == [1]
+
+
+def test_a_warning_that_comes_as_the_command_starts_is_printed(machine):
+    machine.up()
+    done = machine.cli("run", "--for", "1h", "--warn", "3599.99s", "sleep", "2")
+    assert done.stderr.count("its time limit is in") == 1

@@ -4,6 +4,7 @@ import pytest
 
 from gpuledger.core.scheduler import granting
 from gpuledger.core.scheduler.attempt import GrantAttempt
+from gpuledger.core.scheduler.service_state import NODES_IN_A_STEP
 from gpuledger.server.leader import writer
 from gpuledger.server.routes import claims
 from tests.support.api import eventually
@@ -65,3 +66,13 @@ async def test_a_waiter_that_cannot_be_decided_is_set_aside_alone(quick_api, mon
     await api.act(behind, "release")
     assert (await api.claim(wait=True))["state"] == "reserved"
     assert (await api.act(bad, "release"))["release_reason"] == "cancelled"
+
+
+async def test_nodes_are_indexed_before_the_first_claim_needs_them(quick_api):
+    for number in range(3 * NODES_IN_A_STEP):
+        await quick_api.report(f"n{number}")
+
+    async def is_indexed():
+        return len(quick_api.leader.term().writer.state._stale) <= NODES_IN_A_STEP
+
+    await eventually(is_indexed)

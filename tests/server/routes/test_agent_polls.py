@@ -4,11 +4,14 @@ import asyncio
 
 import pytest
 
+from gpuledger.api.protocol import NODE_HEADER, USER_HEADER
 from gpuledger.core import commands as cmd
 from gpuledger.core.model.access import SYSTEM
+from gpuledger.core.model.attempt import AttemptId
 from gpuledger.server.leader import long_polls
 from gpuledger.server.routes import agents
 from tests.support.api import eventually
+from tests.support.ledger import job_request, running
 
 LONG = 300  # past the test's own timeout
 
@@ -98,3 +101,30 @@ async def test_a_second_agent_is_refused_while_the_first_one_polls(quick_api):
     assert (second.status, second.body["code"]) == (409, "node_taken")
     await quick_api.claim()
     await waiting
+
+
+async def test_a_poll_without_readings_does_not_end_a_claim_that_was_idle_before(quick_api):
+    await quick_api.report()
+    await quick_api.ok("PUT", "/v1/quotas/user/alice", {"idle": 600})
+    claim = await quick_api.claim(await quick_api.token("alice"), duration=99999)
+
+    async def state_after(seconds, idle_seconds=None):
+        quick_api.tick(seconds=seconds)
+        reading = {"claim": claim["id"], "age_seconds": 0, "idle_seconds": idle_seconds}
+        await poll(quick_api, claims=[reading] if idle_seconds else [])
+        return (await quick_api.get(f"/v1/claims/{claim['id']}"))["state"]
+
+    assert await state_after(0, 601) == await state_after(570, 1171) == "reserved"
+    assert await state_after(45) == "reserved"
+    assert await state_after(0, 1216) == "released"
+
+
+async def test_a_lost_job_that_is_submitted_again_changes_its_running_claim(quick_api):
+    job = job_request("a" * 16)
+    lost = running("f" * 16, attempt=AttemptId(job.id, None, 1), task=job.claim.task or job.id)
+    await quick_api.report(takes_jobs=True, claims=[lost])
+    before = await poll(quick_api)
+    as_owner = {NODE_HEADER: "n1", USER_HEADER: lost.owner}
+    await quick_api.ok("POST", "/v1/jobs", job, headers=as_owner)
+    after = await poll(quick_api, after=before["position"])
+    assert [bool(each["claims"][0]["job_file"]) for each in (before, after)] == [False, True]

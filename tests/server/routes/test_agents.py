@@ -6,6 +6,7 @@ import msgspec
 import pytest
 
 from gpuledger.agent import sync
+from gpuledger.api.protocol import POLL_REPLY_SECONDS
 from gpuledger.api.views.fleet import Pulse
 from gpuledger.server.routes import agents
 from tests.support.api import eventually
@@ -170,4 +171,5 @@ async def test_a_large_fleets_heartbeats_are_spaced_within_the_node_timeout(quic
         monkeypatch.setattr(agents, "HEARTBEATS_PER_SECOND", per_second)
         pulses.append(msgspec.convert((await quick_api.report()).body, Pulse))
     monkeypatch.setattr(sync.random, "uniform", max)
-    assert list(map(sync.heartbeat_pause, pulses)) == [5, 8, 12]
+    assert list(map(sync.heartbeat_pause, pulses)) == [5, 8, 10.5]
+    assert 2 * pulses[-1].spacing + POLL_REPLY_SECONDS < 30  # so one poll may get lost

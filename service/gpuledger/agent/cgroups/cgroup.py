@@ -145,7 +145,7 @@ class Cgroup(Struct, frozen=True):
         """False if the kernel refuses, because something is still inside."""
         try:
             for directory in self.directories:
-                for path in reversed(files.paths_below(directory)):
+                for path in reversed(files.subtree_paths(directory)):
                     os.rmdir(path)
         except OSError:
             return False

@@ -20,10 +20,10 @@ def write(file: Path | str, *lines: str) -> None:
 
 def subtree(directory: Path) -> Iterable[Path]:
     """Parents before their children."""
-    return map(Path, paths_below(directory))
+    return map(Path, subtree_paths(directory))
 
 
-def paths_below(directory: Path | str) -> list[str]:
+def subtree_paths(directory: Path | str) -> list[str]:
     """`subtree` as text. It is empty if the cgroup does not exist."""
     with suppress(OSError):
         if os.stat(directory).st_nlink == 2:  # no subdirectory, so there is no need to list it
@@ -33,7 +33,7 @@ def paths_below(directory: Path | str) -> list[str]:
 
 def pids(directory: Path | str) -> set[int]:
     found: set[int] = set()
-    for cgroup in paths_below(directory):
+    for cgroup in subtree_paths(directory):
         with suppress(OSError):  # a cgroup that a task made below ours may vanish
             found.update(map(int, kernel_files.read(f"{cgroup}/cgroup.procs").split()))
     return found

@@ -8,7 +8,7 @@ from urllib.parse import quote
 
 from gpuledger.agent.service import own_address
 from gpuledger.api.errors import Conflict, NotFound
-from gpuledger.api.protocol import CLOCK_HEADER, NODE_HEADER, USER_HEADER
+from gpuledger.api.protocol import CLOCK_HEADER, NODE_HEADER, POLL_REPLY_SECONDS, USER_HEADER
 from gpuledger.api.requests.body import Body
 from gpuledger.api.requests.claims import AssignRequest, ClaimRequest, ReleaseRequest
 from gpuledger.api.requests.jobs import JobRequest
@@ -29,11 +29,12 @@ from gpuledger.api.views.jobs import JobView
 from gpuledger.client import flows
 from gpuledger.client.asynchronous import AsyncClient
 from gpuledger.client.endpoint import Endpoint, route
-from gpuledger.client.errors import Refused
+from gpuledger.client.errors import Refused, Unreachable
 from gpuledger.client.flows import Call
 from gpuledger.concurrency import within
 from gpuledger.core.model.claim import Rendezvous
 
+REPORT_REPLY_SECONDS = 30
 REPORT_SECONDS = 8  # how long a retry waits for the agent to report to a new leader
 
 T = TypeVar("T")
@@ -52,21 +53,21 @@ class Service:
         self._address = address
         # With this header, even an admin's token has only the rights of this node's agent.
         self.client = AsyncClient(endpoint, {NODE_HEADER: node})
-        # For reports and polls, which hold the node. Sharing a pool with them would keep every
-        # connection alive in turn. This way an idle agent costs the service only one.
-        self._session = AsyncClient(endpoint, {NODE_HEADER: node})
+        # Polls would keep all of a pool's connections alive in turn, so they have their own pool.
+        # Reports use it too, since a second agent is refused only while their connection is open.
+        self._polling_client = AsyncClient(endpoint, {NODE_HEADER: node})
         self._can_fail_over = endpoint.leader.has_several
         self.report_wanted = asyncio.Event()  # asks the sync loop to report: the leader may be new
         self._has_reported = asyncio.Event()
 
     async def close(self) -> None:
         await self.client.close()
-        await self._session.close()
+        await self._polling_client.close()
 
     async def report(self, report: Report) -> Pulse:
         path = route("/v1/nodes/{}/report", self.node)
-        pulse = await self._session.call(
-            "POST", path, Pulse, report, headers=_clock_header(), timeout=30
+        pulse = await self._polling_client.call(
+            "POST", path, Pulse, report, headers=_clock_header(), timeout=REPORT_REPLY_SECONDS
         )
         self.report_wanted.clear()
         self._has_reported.set()
@@ -80,10 +81,15 @@ class Service:
         return await self.client.call("POST", path, Pulse, report, headers=_clock_header())
 
     async def poll(self, poll: Poll) -> Polled:
-        path, timeout = route("/v1/nodes/{}/poll", self.node), poll.wait + flows.REPLY_SECONDS
-        return await self._session.call(
-            "POST", path, Polled, poll, headers=_clock_header(), timeout=timeout
-        )
+        path, timeout = route("/v1/nodes/{}/poll", self.node), poll.wait + POLL_REPLY_SECONDS
+        try:
+            return await self._polling_client.call(
+                "POST", path, Polled, poll, headers=_clock_header(), timeout=timeout
+            )
+        except Refused as error:
+            if error.status == 404 and error.problem.code != "no_such_node":
+                raise Unreachable("the service is older than this agent; upgrade it") from None
+            raise
 
     async def reserve(self, request: ClaimRequest, login: str) -> ClaimView:
         call = flows.create_claim(request, repeatable=self._can_fail_over)
@@ -140,7 +146,7 @@ class Service:
 
     async def report_jobs(self, jobs: ObservedJobs) -> Pulse:
         path = route("/v1/nodes/{}/jobs", self.node)
-        return await self.client.call("PUT", path, Pulse, jobs, timeout=30)
+        return await self.client.call("PUT", path, Pulse, jobs, timeout=REPORT_REPLY_SECONDS)
 
     async def release(self, claim: str, request: ReleaseRequest) -> ClaimView:
         return await self._change(claim, "release", request)

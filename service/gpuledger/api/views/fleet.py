@@ -129,11 +129,11 @@ class ClockView(Struct, frozen=True):
 
 
 class Pulse(Struct, frozen=True):
-    """The answer to a heartbeat or a report. Send the next heartbeat in `interval` seconds.
+    """The answer to a heartbeat or a report.
 
+    Send the next heartbeat within `interval` or `spacing` seconds, whichever is longer. `spacing`
+    grows with the fleet: to spare the service, send none much sooner, unless it is urgent.
     Keep the newest 256 of the hashes in `revoked`, and give them back in each report.
-    To spare the service, leave about `spacing` seconds between heartbeats. It grows with the fleet,
-    and may then be longer than `interval`. Something urgent, such as a fault, need not wait.
     """
 
     position: int

@@ -20,12 +20,14 @@ __all__ = ["dumps", "loads", "signal", "socket", "suppress"]
 class _Decoding:
     """The attributes of a JSONDecoder that its scanner reads."""
 
-    strict, object_hook, object_pairs_hook = True, None, None
-    parse_int, parse_float, parse_constant = int, float, float
+    strict, parse_int, parse_float, parse_constant = True, int, float, float
+
+    def __getattr__(self, hook: str) -> None:
+        """No hooks. Which ones the scanner asks for depends on the version of Python."""
 
 
 def loads(data: bytes) -> "Any":
-    decoding: Any = _Decoding
+    decoding: Any = _Decoding()
     try:
         return _json.make_scanner(decoding)(data.decode(), 0)[0]
     except (StopIteration, SystemError):  # what the scanner raises until `json` is imported

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     Command = Callable[[Any], Sequence[str]]  # builds argv from the agent's `Started` reply
 
 OUR_FAILURE, CANNOT_RUN, NOT_FOUND = 125, 126, 127
-BRIEF_SECONDS = 0.05  # a command that ends within this gets its warning with the reply to its exit
+BRIEF_SECONDS = 0.05  # a command that ends within this spares the agent a poll for warnings
 
 
 class Reserved:

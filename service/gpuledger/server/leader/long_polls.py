@@ -57,7 +57,7 @@ class LongPolls:
                 self._wake(of_job(fact.job))
             if isinstance(fact, ev.NodeRemoved) and of_node(fact.node) in self._changed_at:
                 self._start = max(self._start, self._changed_at.pop(of_node(fact.node)))
-            if isinstance(fact, ev.ClockStepped | ev.ClockSetBack):  # it moves every claim's times
+            if _changes_claims_anywhere(fact):
                 self._start, self._changed_at = event.position, {}
             return
         for topic in (of_node(node), ASSIGNMENTS):
@@ -91,6 +91,12 @@ class LongPolls:
     def _wake(self, topic: Topic) -> None:
         for future in self._polls.pop(topic, ()):
             _resolve(future)
+
+
+def _changes_claims_anywhere(fact: ev.Fact) -> bool:
+    """The clock moves every claim's times, and a lost job that is back gives claims its file."""
+    is_lost_job = isinstance(fact, ev.JobSubmitted) and bool(fact.running)
+    return is_lost_job or isinstance(fact, ev.ClockStepped | ev.ClockSetBack)
 
 
 def _resolve(future: "asyncio.Future[None]") -> None:

@@ -6,6 +6,7 @@ from datetime import datetime, timedelta
 from math import inf
 from time import monotonic
 
+from gpuledger.api.protocol import POLL_REPLY_SECONDS
 from gpuledger.concurrency import first_to_end
 from gpuledger.core.commands import CheckBudgets, Expire, MarkSilent
 from gpuledger.core.decisions.claims import due
@@ -21,6 +22,7 @@ TICK_SECONDS = 0.25
 BUDGET_TICK_SECONDS = 2
 JOB_TICK_SECONDS = 1
 STALL_SECONDS = 2.0
+RETURN_SECONDS = 2  # for an agent to connect and report, once it has given up on a call
 REPORT_SECONDS = 5  # how long waiters from before our start wait for agents' reports
 SLICE_SECONDS = 0.002
 SCANNED_AT_ONCE, DECIDED_AT_ONCE = 256, 32
@@ -33,8 +35,9 @@ class Timers:
 
     def __init__(self, writer: Writer, node_timeout: float) -> None:
         self.heartbeat_interval = min(node_timeout / 4, 10.0)
-        # With this gap between heartbeats, an agent still has time to lose one and try again.
-        self.longest_spacing = min(node_timeout * 0.4, 20.0)
+        # A node timeout must cover a poll, a second one that gets lost, and the agent's return.
+        spare = node_timeout - POLL_REPLY_SECONDS - RETURN_SECONDS
+        self.longest_spacing = min(max(spare / 2, 0), 20.0)
         self.pace = Pace(SLICE_SECONDS)  # not the readers' pace: upkeep goes first
         self._writer = writer
         self._node_timeout = node_timeout

@@ -134,7 +134,7 @@ async def _take_heartbeat(call: Call, node: str, heartbeat: HeartbeatReport) -> 
     call.submit(cmd.Heartbeat(call.caller, node, heartbeat.outside))
     _note_alive(call, node)
     call.state.readings.take(node, heartbeat.gpus, heartbeat.claims)
-    if call.state.quotas.given:
+    if heartbeat.claims and call.state.quotas.given:  # older readings may predate an outage
         await _check_idle(call, node)
 
 
