@@ -67,13 +67,13 @@ class Worker:
 
     def _follow(self, marker: Marker) -> Marker:
         """Another worker starts only if the first has started this very gang."""
-        directory, firsts = self._directory, self._slot._replace(worker=0)
+        directory, first_slot = self._directory, self._slot._replace(worker=0)
 
         def first_marker() -> Marker | None:
-            found = directory.marker(firsts)
+            found = directory.marker(first_slot)
             return found if found and found.gang == marker.gang else None
 
-        if not directory.marker(firsts) or first_marker():
+        if not directory.marker(first_slot) or first_marker():
             self._prepare()
             directory.say_ready(marker.gang, self._slot.worker)
         self._wait_for(first_marker)

@@ -11,13 +11,10 @@ NFS_SECONDS = 70  # by default, an NFS client can go on denying a new file for a
 RESULT_SECONDS = 5  # for an earlier runner to write down how its command ended
 
 
-def until(agent: socket.socket, condition: Callable[[], object], seconds: float) -> bool:
-    """False if the time ran out. The agent closes its end when the claim is no longer reserved."""
+def until(agent: socket.socket, condition: Callable[[], object], seconds: float) -> None:
+    """Waits at most `seconds`. The agent closes its end when the claim is no longer reserved."""
     deadline, pause = monotonic() + seconds, 0.005
-    while not condition():
-        if monotonic() >= deadline:
-            return False
+    while not condition() and monotonic() < deadline:
         if select.select([agent], [], [], pause)[0]:
             raise Withdrawn
         pause = min(2 * pause, 0.25)
-    return True

@@ -12,7 +12,7 @@ import pytest
 
 from gpuledger.agent.system.processes import Process
 from gpuledger.agent.tasks.end_time import GAP_SECONDS
-from gpuledger.agent.tasks.task import LATE_SECONDS
+from gpuledger.agent.tasks.task_reports import LATE_SECONDS
 from harness.clocks import DAY, fake_clock
 from harness.waiting import until
 from tests.support.machine import ALICE, BOB, as_user

@@ -27,13 +27,13 @@ _libc = ctypes.CDLL(None, use_errno=True)
 
 
 def enforce(cgroup: Path, rules: Rules, name: bytes = PROGRAM_NAME) -> list[int]:
-    """Attaches the rules, or replaces our earlier ones atomically. Returns the ids `attached`.
+    """Attaches the rules, or replaces our earlier ones atomically. Returns our programs' ids.
 
     A plain attachment outlives this process, where a BPF link would fail open if we crashed.
     ALLOW_MULTI makes every program up the tree count, so nothing below can grant more.
     """
     with ExitStack() as stack:
-        directory = _closing(stack, os.open(cgroup, os.O_RDONLY | os.O_DIRECTORY))
+        directory = _opened(stack, cgroup)
         program = _closing(stack, _load(_assemble(rules), name))
         old = list(_programs_named(stack, directory, name).values())
         flags = _ALLOW_MULTI | (_REPLACE if old else 0)
@@ -46,13 +46,13 @@ def enforce(cgroup: Path, rules: Rules, name: bytes = PROGRAM_NAME) -> list[int]
 def attached(cgroup: Path, name: bytes = PROGRAM_NAME) -> list[int]:
     """The ids of our programs on this cgroup. A program cannot change, so its id is proof."""
     with ExitStack() as stack:
-        directory = _closing(stack, os.open(cgroup, os.O_RDONLY | os.O_DIRECTORY))
+        directory = _opened(stack, cgroup)
         return list(_programs_named(stack, directory, name))
 
 
 def detach(cgroup: Path, name: bytes = PROGRAM_NAME) -> None:
     with ExitStack() as stack:
-        directory = _closing(stack, os.open(cgroup, os.O_RDONLY | os.O_DIRECTORY))
+        directory = _opened(stack, cgroup)
         for program in _programs_named(stack, directory, name).values():
             _bpf(_DETACH, "III", directory, program, _DEVICE_HOOK)
 
@@ -124,6 +124,10 @@ def _bpf(command: int, layout: str, *fields: int | bytes) -> int:
     if result < 0:
         raise OSError(ctypes.get_errno(), f"bpf: {os.strerror(ctypes.get_errno())}")
     return result
+
+
+def _opened(stack: ExitStack, cgroup: Path) -> int:
+    return _closing(stack, os.open(cgroup, os.O_RDONLY | os.O_DIRECTORY))
 
 
 def _closing(stack: ExitStack, descriptor: int) -> int:

@@ -78,7 +78,7 @@ def choose(wanted: str, name: str, rules: Rules, gpus: Sequence[GpuReport]) -> C
 
 
 def runner_directories(root: Cgroup) -> list[Path]:
-    """The cgroup of jobs' runners, in each hierarchy in which the agent's unit could bind them."""
+    """The runners' cgroup, in each hierarchy where the agent's unit would limit or kill them."""
     if not root.directories:
         return []
     mounts = files.mounts()

@@ -1,7 +1,7 @@
 """The parent cgroup of a claim's containers. Rules go here, where no runtime rewrites them."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 
@@ -14,7 +14,7 @@ from gpuledger.core.model.resources import Resource
 
 
 def start_permit(name: str) -> str | None:
-    """The path of a permit, which only root can make."""
+    """The path for `ContainerParent.start_permit`. None without root, who alone can make it."""
     return None if os.geteuid() else str(device_nodes.OWN_DIRECTORY / name)
 
 
@@ -34,7 +34,7 @@ class ContainerParent(Struct, frozen=True, rename={"name": "parent", "start_perm
     def slice(self) -> str | None:
         return self.name if self.name and self.name.endswith(".slice") else None
 
-    async def create(self, resources: Iterable[Resource]) -> None:
+    async def create(self, resources: Collection[Resource]) -> None:
         if self.slice:
             await systemd.start_slice(self.slice, limits.as_properties(resources))
         self.allow_starts()

@@ -1,7 +1,7 @@
 """Limits a task to the CPUs and memory that it claimed, where the host has the controller."""
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from pathlib import Path
 
@@ -18,15 +18,14 @@ LEAST_QUOTA_US = 1000
 logger = logging.getLogger(__name__)
 
 
-def apply(cgroup: Cgroup, resources: Iterable[Resource]) -> tuple[Limited, ...]:
+def apply(cgroup: Cgroup, resources: Collection[Resource]) -> tuple[Limited, ...]:
     """Returns the limits that are really in force."""
-    resources = list(resources)
     in_force: list[Limited] = []
-    for name, limit in (("cpus", _limit_cpus), ("mem", _limit_memory)):
+    for name, limit in _LIMITERS.items():
         if milli := amount_of(resources, name):
             try:
                 limit(cgroup, milli)
-                in_force.append("cpus" if name == "cpus" else "mem")
+                in_force.append(name)
             except OSError as error:
                 logger.warning("a limit is not enforced", extra={"limit": name, "reason": error})
     return tuple(in_force)
@@ -37,9 +36,8 @@ def resource_names(claim: ClaimView) -> set[str]:
     return {resource.name for resource in from_wire(claim.resources)}
 
 
-def as_properties(resources: Iterable[Resource]) -> list[str]:
+def as_properties(resources: Collection[Resource]) -> list[str]:
     """The limits as unit properties, since systemd rewrites a unit's cgroup files on a reload."""
-    resources = list(resources)
     cpus, mem = (amount_of(resources, name) for name in ("cpus", "mem"))
     properties = [f"CPUQuota={max(1, round(cpus * 100 / WHOLE))}%"] if cpus else []
     return properties + ([f"MemoryMax={mem * 2**20 // WHOLE}", "MemorySwapMax=0"] if mem else [])
@@ -76,3 +74,9 @@ def _with_controller(cgroup: Cgroup, controller: str) -> Path:
         if control.exists() and controller not in control.read_text().split():
             write(control, f"+{controller}")
     return Path(cgroup.v2)
+
+
+_LIMITERS: dict[Limited, Callable[[Cgroup, int], None]] = {
+    "cpus": _limit_cpus,
+    "mem": _limit_memory,
+}

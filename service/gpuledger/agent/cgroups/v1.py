@@ -1,15 +1,16 @@
 """Device rules on cgroup v1: a line for each device, since v1 has no exceptions to a wildcard."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 from pathlib import Path
 
 from gpuledger.agent.cgroups.files import subtree, write
 from gpuledger.agent.cgroups.rules import Rules
+from gpuledger.agent.system import kernel_files
 from gpuledger.agent.system.device_nodes import DeviceNumber
 
-_ALLOW_ALL = "a *:* rwm\n"
+_ALLOW_ALL = b"a *:* rwm\n"
 
 
 def enforce(cgroup: Path, rules: Rules) -> None:
@@ -19,9 +20,8 @@ def enforce(cgroup: Path, rules: Rules) -> None:
     _allow(cgroup, rules.allowed)
 
 
-def lift(cgroup: Path, devices: Iterable[DeviceNumber]) -> None:
+def lift(cgroup: Path, devices: Collection[DeviceNumber]) -> None:
     """Allows the devices in the whole subtree: v1 passes denials down, but not allowances."""
-    devices = list(devices)
     for each in subtree(cgroup):
         with suppress(FileNotFoundError):
             if _allows_by_default(each):  # the rest have allow lists, which must not grow
@@ -36,14 +36,16 @@ def drift(cgroup: Path, rules: Rules) -> str | None:
     """
     if _denies_everything(cgroup):
         return "every device had been denied"
-    child = cgroup / "gpuledger-check"
-    child.mkdir(exist_ok=True)
-    allow = os.open(child / "devices.allow", os.O_WRONLY)
+    child = f"{cgroup}/gpuledger-check"
+    with suppress(FileExistsError):
+        os.mkdir(child)
+    allow = os.open(f"{child}/devices.allow", os.O_WRONLY)
 
     def is_allowed(device: DeviceNumber, access: str) -> bool:
-        with suppress(PermissionError):
+        try:
             return bool(os.write(allow, f"c {device[0]}:{device[1]} {access}".encode()))
-        return False
+        except PermissionError:
+            return False
 
     try:
         for device in sorted(rules.guarded - rules.allowed):
@@ -55,7 +57,7 @@ def drift(cgroup: Path, rules: Rules) -> str | None:
         return None
     finally:
         os.close(allow)
-        child.rmdir()
+        os.rmdir(child)
 
 
 def _allow(cgroup: Path, devices: Iterable[DeviceNumber]) -> None:
@@ -65,7 +67,7 @@ def _allow(cgroup: Path, devices: Iterable[DeviceNumber]) -> None:
 
 
 def _allows_by_default(cgroup: Path) -> bool:
-    return (cgroup / "devices.list").read_text() == _ALLOW_ALL
+    return kernel_files.read(f"{cgroup}/devices.list") == _ALLOW_ALL
 
 
 def _denies_everything(cgroup: Path) -> bool:

@@ -19,6 +19,7 @@ from gpuledger.agent.inventory.hooks import Hooks, Output
 from gpuledger.agent.journal.journal import Journal
 from gpuledger.agent.system import device_nodes, processes
 from gpuledger.agent.system.device_nodes import DeviceNumber
+from gpuledger.agent.system.text import printable
 from gpuledger.agent.vendors.survey import (
     Diagnosis,
     Survey,
@@ -179,10 +180,9 @@ class Hardware:
     def _choose_cards(self) -> str | None:
         """Picks the cards to manage. Returns how the flags contradict the cards, if they do."""
         overrides, mismatch = self._settings.overrides, None
-        stated = [resource for resource in overrides.resources if resource.name == "gpus"]
-        if overrides.gpu_ids is not None or stated:
+        if overrides.gpu_ids is not None or overrides.stated_gpus:
             chosen, mismatch = offered.managed(self.survey, overrides)
-            key = repr((overrides.gpu_ids, stated))
+            key = repr((overrides.gpu_ids, overrides.stated_gpus))
             if key in self._saved.managed and not self.survey.simulated:
                 chosen = self._saved.managed[key]
             self._managed, self._saved.managed = chosen, {key: chosen}
@@ -226,7 +226,7 @@ class Hardware:
         self.inventory = replace(
             hooked,
             gpus=tuple(_with_problem(g, problems.get(g.uuid)) for g in hooked.gpus),
-            warnings=tuple(_as_note(warning) for warning in warnings[:64]),
+            warnings=tuple(printable(warning[:1000]) for warning in warnings[:64]),
         )
         numbers = map(self.numbers_of, [*every, *hooked.gpus])
         self.guard(device_nodes.numbers(self._vendor.admin_nodes()).union(*numbers))
@@ -253,7 +253,3 @@ def _with_problem(gpu: GpuReport, problem: Reason | None) -> GpuReport:
         return gpu
     code = None if problem.code == "gpu_faulted" else problem.code  # the service's default
     return replace(gpu, problem=problem.text, problem_code=code)
-
-
-def _as_note(text: str) -> str:
-    return "".join(c if c.isprintable() else " " for c in text[:1000])

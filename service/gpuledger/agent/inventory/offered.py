@@ -27,8 +27,13 @@ class Overrides:
     topology: dict[int, dict[int, str]] | None = None
     is_observed: bool = False  # another scheduler gives out the devices, so we need no nodes
 
+    @property
+    def stated_gpus(self) -> list[Resource]:
+        """The `gpus:N` of --resources."""
+        return [resource for resource in self.resources if resource.name == "gpus"]
 
-def reports(survey: Survey, vendor: Vendor, *, is_observed: bool = False) -> list[GpuReport]:
+
+def reports(survey: Survey, vendor: Vendor, *, is_observed: bool) -> list[GpuReport]:
     """A report for every card and slice, whether the agent manages it or not."""
     found = []
     for card in survey.cards:
@@ -78,7 +83,7 @@ def managed(survey: Survey, overrides: Overrides) -> tuple[set[str], str | None]
             except Invalid as error:
                 mismatch = f"in --gpu-ids, {error}"
         cards = list(dict.fromkeys(cards))
-    stated = [resource for resource in overrides.resources if resource.name == "gpus"]
+    stated = overrides.stated_gpus
     count = sum(map(resource_text.whole_gpus, stated)) if stated else len(cards)
     if count > len(cards) or (overrides.gpu_ids is not None and count != len(cards)):
         there = "--gpu-ids names" if overrides.gpu_ids is not None else "this node has"

@@ -40,6 +40,8 @@ class FenceReporter:
         self._check()
 
     async def watch(self, on_change: Callable[[], None]) -> None:
+        if not self._fences:  # none is added later
+            await asyncio.Event().wait()
         while True:
             await asyncio.sleep(CHECK_SECONDS)
             before = self.reports

@@ -1,1 +1,1 @@
-"""Thin wrappers of Linux: processes, pidfds, device nodes and locks."""
+"""Thin wrappers of Linux: processes, pidfds, device nodes and locks. Also polling and text."""

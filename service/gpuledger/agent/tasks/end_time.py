@@ -2,6 +2,7 @@
 
 import asyncio
 from datetime import datetime, timedelta
+from time import monotonic
 from typing import NamedTuple
 
 from gpuledger.agent.journal.journal import Journal
@@ -12,6 +13,7 @@ from gpuledger.agent.tasks.members import Members
 from gpuledger.agent.workloads.workload import RunningWorkload
 
 CHECK_SECONDS = 1
+TIMER_SLACK_SECONDS = 0.005  # a timer that fired early would cause a second check
 GAP_SECONDS = 3  # a longer time between two checks means that the agent was not watching
 CLOCK_STEP = timedelta(seconds=1)
 WRONG_CLOCK = timedelta(seconds=60)  # from the ledger's clock; allows for a slow reply
@@ -63,9 +65,10 @@ class EndTime:
         self._journal.save_on_cgroup(self._record)
 
     async def keep_checking(self) -> None:
+        """All tasks check at the same moments, since waking up costs more than a check does."""
         while True:
             self.check()
-            await asyncio.sleep(CHECK_SECONDS)
+            await asyncio.sleep(CHECK_SECONDS - monotonic() % CHECK_SECONDS + TIMER_SLACK_SECONDS)
 
     def of_empty_claim(self, releasing_since: datetime | None) -> End | None:
         """None if the agent watched the claim end just now."""
@@ -91,12 +94,12 @@ class EndTime:
 
     def _booted(self) -> datetime:
         """When the node booted. The ledger's clock overrules a wrong one, so no bill changes."""
-        by_ledger = self._record.booted_at
-        return by_ledger if by_ledger and self._is_clock_wrong() else processes.boot_time()
+        by_ledger, by_clock = self._record.booted_at, processes.boot_time()
+        return by_ledger if by_ledger and self._is_clock_wrong(by_clock) else by_clock
 
-    def _is_clock_wrong(self) -> bool:
+    def _is_clock_wrong(self, boot_time: datetime) -> bool:
         by_ledger = self._record.booted_at
-        return by_ledger is not None and abs(processes.boot_time() - by_ledger) > WRONG_CLOCK
+        return by_ledger is not None and abs(boot_time - by_ledger) > WRONG_CLOCK
 
     def _bounds(self, empty_by: float) -> tuple[datetime, datetime]:
         """The earliest and the latest time of the end. They are equal if the end is proved."""
@@ -121,7 +124,8 @@ class EndTime:
             ends, is_known = [*ends, *times], is_known and are_all
         if max(ends) > latest + CLOCK_STEP:  # dated while the clock was ahead
             return min(seen, latest), latest
-        is_known &= not self._is_clock_wrong()  # the note and the engine use that clock
+        # The note and the engine date an end by the node's clock.
+        is_known &= not self._is_clock_wrong(processes.boot_time())
         earliest = min(max(ends), latest)
         return earliest, earliest if is_known else latest
 

@@ -20,7 +20,7 @@ class PendingRuns:
         self._granted: dict[str, ClaimView] = {}
 
     def granted(self, claim: str) -> ClaimView | None:
-        """A claim that was granted at once, to save asking for it. Its assign is checked anew."""
+        """Takes the view of a claim that was granted at once. If it is stale, `assign` fails."""
         return self._granted.pop(claim, None)
 
     def watch(self, view: ClaimView, process: Process) -> None:

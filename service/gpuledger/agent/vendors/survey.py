@@ -6,9 +6,12 @@ from typing import Any, Literal
 from msgspec import Struct, field
 from msgspec.structs import replace
 
+from gpuledger.agent.system.text import printable
 from gpuledger.api.codes import GpuCode
 from gpuledger.api.requests.reports import GpuReport
 from gpuledger.core.model.fields import WHOLE
+
+UNPRINTABLE = "\N{REPLACEMENT CHARACTER}"  # stands for such a character in a name
 
 Maker = Literal["nvidia", "amd"]
 ProcessKind = Literal["compute", "graphics", "both", "desktop"]
@@ -19,7 +22,7 @@ class GpuProcess(Struct, frozen=True):
     memory_mib: float | None = None
     utilisation: float | None = None
     kind: ProcessKind = "compute"
-    command: str | None = None  # only until it has told a desktop's programs from the rest
+    command: str | None = None  # dropped once desktop.py has classed the process
 
     @property
     def computes(self) -> bool:
@@ -142,13 +145,9 @@ def same_memory(card: Card, cards: Sequence[Card]) -> list[Card]:
     return [each for each in cards if each.instance and (each.parent, each.instance[0]) == place]
 
 
-def printable(text: str) -> str:
-    return "".join(c if c.isprintable() else "\N{REPLACEMENT CHARACTER}" for c in text)
-
-
 def model_name(given: str | None) -> str | None:
     """A name from a device, which can hold any bytes, as text that the service accepts."""
-    return printable((given or "").strip())[:150].strip() or None
+    return printable((given or "").strip(), UNPRINTABLE)[:150].strip() or None
 
 
 def completed(survey: Survey, earlier: Survey | None) -> Survey:

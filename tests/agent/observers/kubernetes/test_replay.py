@@ -18,7 +18,7 @@ from tests.agent.observers.kubernetes.recording import ALLOCATABLE, FRAMES, TRUT
 def replay(directory, step, *, has_api=True, restarts=False, reports=True):
     node, pods = Node(directory, FRAMES[0].at), KnownPods(OWNER_KEY)
     allocatable = kubelet.MESSAGES["GetAllocatableResources"].FromString(ALLOCATABLE)
-    node.finder.note_allocatable(kubelet.allocatable_of(allocatable))
+    node.finder.note_allocatable(kubelet.plugin_devices_of(allocatable))
     ahead, end = list(FRAMES), FRAMES[-1].at + timedelta(seconds=10)
     while node.now < end:
         while ahead and ahead[0].at <= node.now:

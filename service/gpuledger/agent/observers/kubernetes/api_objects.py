@@ -8,6 +8,7 @@ from msgspec import Struct, field
 
 from gpuledger.agent.observers.job_claims import Ending
 from gpuledger.agent.observers.kubernetes.look import Pod, PodName
+from gpuledger.agent.system.text import printable
 from gpuledger.core.model.fields import EPOCH
 
 # A static pod's object is only a mirror, and the kubelet knows the pod by this uid.
@@ -113,10 +114,6 @@ def pod_of(found: PodObject, owner_key: str | None) -> Pod | None:
     name = PodName(about.namespace, about.name)
     ending, is_starting = _ending(found, status), status.phase == "Pending"
     return Pod(uid, name, owner, status.start_time, ending, is_starting=is_starting)
-
-
-def printable(text: str) -> str:
-    return "".join(char if char.isprintable() else " " for char in text)
 
 
 def _ending(pod: PodObject, status: PodStatus) -> Ending | None:

@@ -74,8 +74,8 @@ class Holdings:
                 at = max(at, job.began_at)
                 self._end(run, job, Ending(at, note=WENT_ON, cause="lost"))
         held = {uuid: held[uuid] for uuid in sorted(held) if uuid in self.managed}
-        # An agent that has lost its journal makes the same id. Without the boot's, so could
-        # another node's agent, which would make the service take this claim for a repeat.
+        # An agent that has lost its journal makes the same id. The boot's id keeps another
+        # node's agent from making it too, which the service would take for a repeat.
         what = run.task, run.name, owner, at.timestamp(), held
         claim = job_claims.claim_id(self._node, run.boot, *what)
         while claim in self._saved.jobs:

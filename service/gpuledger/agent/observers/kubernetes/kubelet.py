@@ -58,8 +58,8 @@ class Kubelet:
         return listing_of(self._identity, reply)
 
     async def allocatable(self) -> list[Device]:
-        """The device plugins' healthy devices, held or free. None until a plugin has registered."""
-        return allocatable_of(await self._call("GetAllocatableResources"))
+        """The device plugins' healthy devices, held or free. Empty until one has registered."""
+        return plugin_devices_of(await self._call("GetAllocatableResources"))
 
     async def _call(self, method: str) -> Any:
         if (identity := self._identify()) != self._identity or not self._channel:
@@ -110,7 +110,7 @@ def listing_of(kubelet: str, reply: Any) -> Listing:
     for pod in reply.pods:
         devices: list[Device] = []
         for container in pod.containers:
-            devices += allocatable_of(container)
+            devices += plugin_devices_of(container)
             for claim in container.claims:
                 name = f"{claim.namespace}/{claim.name}"
                 devices += (Device(d.driver, d.name, d.pool, name) for d in claim.devices)
@@ -118,5 +118,5 @@ def listing_of(kubelet: str, reply: Any) -> Listing:
     return Listing(kubelet, pods)
 
 
-def allocatable_of(reply: Any) -> list[Device]:
-    return [Device(group.resource, id_) for group in reply.devices for id_ in group.ids]
+def plugin_devices_of(message: Any) -> list[Device]:
+    return [Device(group.resource, id_) for group in message.devices for id_ in group.ids]

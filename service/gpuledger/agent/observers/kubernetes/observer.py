@@ -13,7 +13,6 @@ from gpuledger.agent.inventory.hardware import Hardware
 from gpuledger.agent.journal.journal import Journal
 from gpuledger.agent.journal.task_record import UsageTotals
 from gpuledger.agent.observers.kubernetes import devices, host
-from gpuledger.agent.observers.kubernetes.api_objects import printable
 from gpuledger.agent.observers.kubernetes.api_watch import ApiWatch, KnownPods
 from gpuledger.agent.observers.kubernetes.holdings import Holdings
 from gpuledger.agent.observers.kubernetes.kubelet import Kubelet, NoAnswer
@@ -25,6 +24,7 @@ from gpuledger.agent.observers.reporter import Reporter
 from gpuledger.agent.service.client import Service
 from gpuledger.agent.system import processes
 from gpuledger.agent.system.processes import Process
+from gpuledger.agent.system.text import printable
 from gpuledger.api.agent_socket import Trouble
 from gpuledger.api.requests.reports import ObservedJob
 from gpuledger.client.kubernetes_api import KubeApi, KubeApiFailed
@@ -172,8 +172,8 @@ class KubernetesObserver:
         """For new devices: the kubelet counts a card's replicas, and ResourceSlices give UUIDs."""
         runs = self._saved.runs
         unsettled = frozenset[Device]().union(*(run.unsettled() for run in runs))
-        known = frozenset[Device]().union(*(run.devices for run in runs))
-        wanted = unsettled | (frozenset[Device]().union(*listing.pods.values()) - known)
+        listed = frozenset[Device]().union(*listing.pods.values())
+        wanted = unsettled | (listed - self._saved.devices())
         is_waiting = any(not run.task for run in runs)
         is_due = monotonic() - self._asked_at > ASK_AGAIN_SECONDS
         is_unsettled = self._were_slices_unread or bool(unsettled)

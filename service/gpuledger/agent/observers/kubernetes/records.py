@@ -61,6 +61,9 @@ class Saved(Struct):
     vacated: list[Vacated] = []
     sight: Sight = field(default_factory=Sight)
 
+    def devices(self) -> frozenset[Device]:
+        return frozenset[Device]().union(*(run.devices for run in self.runs))
+
 
 class PodRecords:
     def __init__(self, journal: Journal) -> None:

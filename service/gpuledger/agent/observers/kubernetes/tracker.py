@@ -1,4 +1,4 @@
-"""Decides from each look which pods have begun and which have ended. It does no I/O."""
+"""Decides from each look which pods have begun and which have ended."""
 
 from datetime import datetime, timedelta
 
@@ -47,7 +47,7 @@ class Tracker:
         for each in reversed(self._saved.runs):
             newest_first.setdefault(each.name, []).append(each)
         # These stay GPUs even if their cards or their ResourceSlices can no longer be read.
-        gpus = frozenset[Device]().union(*(run.devices for run in self._saved.runs))
+        gpus = self._saved.devices()
         for name, listed in listing.pods.items():
             known, pod = newest_first.get(name, []), look.by_name.get(name)
             devices = frozenset(d for d in listed if d in gpus or self._finder.is_gpu(d))

@@ -97,7 +97,7 @@ class Controller:
     async def account(self, job: int) -> str | None:
         shown = await self._squeue_job(job, "--format=%A|%a")
         found = re.search(rf"^{job}\|(.*)", shown, re.MULTILINE)
-        account = programs.printable(found[1])[:200] if found else ""
+        account = programs.one_line(found[1])[:200] if found else ""
         return account if account not in ("", "(null)") else None
 
     async def allocation(self, job: int, node: str) -> Allocation | None:
@@ -188,7 +188,7 @@ def _rows(shown: str) -> list[JobStatus]:
     rows = []
     for line in filter(None, map(str.strip, shown.splitlines())):
         if not (row := _ROW.fullmatch(line)):  # skipping the row would end a running job
-            raise NoAnswer(f"cannot read this from `squeue`: {programs.printable(line)[:200]}")
+            raise NoAnswer(f"cannot read this from `squeue`: {programs.one_line(line)[:200]}")
         job, state, start, end, code, restarts, user, nodes = row.groups()
         if code.isdecimal():  # a raw wait status, where later versions give STATUS:SIGNAL
             code = f"{int(code) >> 8}:{int(code) & 127}"

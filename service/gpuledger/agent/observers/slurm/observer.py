@@ -54,13 +54,13 @@ class SlurmObserver:
 
     async def owner_of(self, uuid: str, process: Process) -> Owner | None:
         uid = process.uid()
-        claim = uid is not None and self.claim_of(uuid, await processes.login_of(uid))
+        claim = uid is not None and self._claim_of(uuid, await processes.login_of(uid))
         return Owner(claim, None) if claim else None
 
     def measured(self) -> list[tuple[ObservedJob, UsageTotals]]:
         return []
 
-    def claim_of(self, uuid: str, user: str) -> str | None:
+    def _claim_of(self, uuid: str, user: str) -> str | None:
         jobs = (job for job in self._records.jobs() if not job.ended_at)
         return next((job.id for job in jobs if job.owner == user and uuid in job.gpus), None)
 
@@ -107,10 +107,10 @@ class SlurmObserver:
                 await self._tracker.review(run)
 
     async def _check(self, in_use: str | None) -> None:
-        now = (in_use, set(self._records.running()))
-        if in_use is not None and now != self._searched:
+        seen = (in_use, set(self._records.running()))
+        if in_use is not None and seen != self._searched:
             with suppress(NoAnswer):
                 if await self._tracker.find_missed() and not self._slurm.trouble:
-                    self._searched = now
+                    self._searched = seen
         for run in self._records.running().values():
             await self._tracker.review(run)

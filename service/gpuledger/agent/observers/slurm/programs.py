@@ -5,6 +5,7 @@ import os
 from asyncio.subprocess import DEVNULL, PIPE
 from typing import NamedTuple
 
+from gpuledger.agent.system.text import printable
 from gpuledger.concurrency import within
 
 
@@ -19,7 +20,7 @@ class Output(NamedTuple):
 
     @property
     def error_text(self) -> str:
-        return printable(self.err or self.out)[-200:]
+        return one_line(self.err or self.out)[-200:]
 
 
 async def run(*words: str, seconds: float) -> Output:
@@ -43,5 +44,5 @@ async def run(*words: str, seconds: float) -> Output:
     return Output(process.returncode, out.decode(errors="replace"), err.decode(errors="replace"))
 
 
-def printable(text: str) -> str:
-    return "".join(each if each.isprintable() else " " for each in text).strip()
+def one_line(text: str) -> str:
+    return printable(text).strip()

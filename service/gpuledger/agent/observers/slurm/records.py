@@ -44,9 +44,8 @@ class JobRecords:
         self._runs = journal.load("jobs", dict[str, JobRun]) or {}
         self._saved = dict(self._runs)
         self._sent = set(self._runs)  # the service may have these, so only their ends can change
-        self._ended = (
-            journal.load("slurm-ended", list[ObservedJob]) or []
-        )  # the last ends that were sent
+        # The last ends that the service has stored.
+        self._ended = journal.load("slurm-ended", list[ObservedJob]) or []
         # When this journal was first reported. The service may already have earlier jobs.
         self.since = journal.load("slurm-since", datetime)
 

@@ -37,7 +37,7 @@ class Note(msgspec.Struct, frozen=True):
 
     @property
     def task(self) -> str:
-        return f"slurm-{self.job}"
+        return task_name(self.job)
 
     @property
     def exit_status(self) -> int | None:
@@ -55,6 +55,10 @@ class Note(msgspec.Struct, frozen=True):
     def claim(self, node: str) -> str:
         """A claim id that is the same at each reading. It covers the time, as job ids recur."""
         return claim_id(node, self.job, self.time)
+
+
+def task_name(job: int) -> str:
+    return f"slurm-{job}"
 
 
 def exit_status(code: str) -> int | None:

@@ -10,7 +10,7 @@ from gpuledger.agent.observers.job_claims import Ending, GpuShares, claim_id, sh
 from gpuledger.agent.observers.slurm import runs, shares, spool
 from gpuledger.agent.observers.slurm.controller import Controller, JobStatus
 from gpuledger.agent.observers.slurm.node import SlurmNode
-from gpuledger.agent.observers.slurm.programs import NoAnswer, printable
+from gpuledger.agent.observers.slurm.programs import NoAnswer, one_line
 from gpuledger.agent.observers.slurm.records import JobRecords, JobRun
 from gpuledger.agent.observers.slurm.spool import Note
 from gpuledger.agent.system import processes
@@ -82,7 +82,7 @@ class Tracker:
         """Records the running jobs that left no note. False if it is too early to be sure."""
         is_sure = self._records.since is not None
         for status in await self._slurm.running_on(self._node.name):
-            run = self._records.running().get(f"slurm-{status.job}")
+            run = self._records.running().get(spool.task_name(status.job))
             if not (status.start and status.is_running) or (run and runs.describes(status, run)):
                 continue
             if datetime.now(UTC) - status.start < PROLOG_WAIT:
@@ -136,7 +136,7 @@ class Tracker:
             await self.review(replace(run, epilog=note))
 
     async def _begin_without_prolog(self, status: JobStatus, epilog: Note | None) -> None:
-        task, start, since = f"slurm-{status.job}", status.start, self._records.since
+        task, start, since = spool.task_name(status.job), status.start, self._records.since
         until = epilog.at if epilog else datetime.now(UTC)
         if not (start and since and max(start, since) < until) or task in self._records.running():
             return
@@ -144,7 +144,7 @@ class Tracker:
         claim = claim_id(self._node.ledger_name, status.job, start)
         if claim in self._records or any(job.task == task and at > start for job, at in ended):
             return
-        user = epilog.user if epilog else printable(status.user)[:200]
+        user = epilog.user if epilog else one_line(status.user)[:200]
         account = epilog.account if epilog else await self._slurm.account(status.job)
         job = ObservedJob(claim, task, user, (), start, account)
         boot = epilog.boot if epilog else processes.boot_id()

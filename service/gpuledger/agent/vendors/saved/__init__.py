@@ -1,1 +1,1 @@
-"""GPUs and their links from saved `nvidia-smi` output, for `--inventory` and `--topology`."""
+"""GPUs from saved `nvidia-smi` output or a doctor's report, for `--inventory` and `--topology`."""

@@ -9,9 +9,10 @@ from xml.etree.ElementTree import Element
 from xml.sax.saxutils import escape, unescape
 
 from gpuledger.agent.errors import DiscoveryFailed
+from gpuledger.agent.system.text import printable
 from gpuledger.agent.vendors.nvidia.cards import interpreted
 from gpuledger.agent.vendors.simulated import SimulatedCards
-from gpuledger.agent.vendors.survey import Card, GpuProcess, ProcessKind, Survey, printable
+from gpuledger.agent.vendors.survey import UNPRINTABLE, Card, GpuProcess, ProcessKind, Survey
 from gpuledger.api.codes import GpuCode
 
 MAX_BYTES = 32 * 2**20  # a real dump takes about 60 KiB for each GPU
@@ -83,7 +84,7 @@ class SmiDump(SimulatedCards):
 
 def _mended(name: re.Match[bytes]) -> bytes:
     """nvidia-smi copies the names of processes and cards into its XML, whatever their bytes."""
-    text = printable(unescape(" ".join(name[2].decode(errors="replace").split())))
+    text = printable(unescape(" ".join(name[2].decode(errors="replace").split())), UNPRINTABLE)
     return b"<%b>%b</%b>" % (name[1], escape(text).encode(), name[1])
 
 

@@ -43,8 +43,8 @@ class Docker:
             earlier = [each for each in record.container_clients if each in record.commands()]
             record.container_parent, record.container_clients = parent, [*earlier, client]
 
-        place = ContainerSetup(self._engine.socket, parent.name, parent.start_permit)
-        return StartPlan(root, add_to_record, place)
+        setup = ContainerSetup(self._engine.socket, parent.name, parent.start_permit)
+        return StartPlan(root, add_to_record, setup)
 
     def attach(self, record: TaskRecord, save: Callable[[], None]) -> RunningWorkload | None:
         parent = record.container_parent

@@ -28,7 +28,7 @@ class Conmon(NamedTuple):
         ]
 
     def is_set_up(self) -> bool:
-        """Whether the runtime, which shares conmon's mounts, has left it the container."""
+        """Whether the container has begun. Until then, conmon's children share its mounts."""
         own = _mount_namespace(self.process)
         return any(_mount_namespace(main) not in (None, own) for main in self.main_processes())
 

@@ -40,12 +40,12 @@ class RunningContainers(RunningWorkload):
         self._leaf = replace(self.cgroup, enforcement="none").child("podman", ("cpus", "mem"))
         self._history = History(record, podman, save)
         self._conmons: list[Conmon] = []
-        # By an agent that has just started, perhaps in the middle of a `podman restart`.
+        # No `podman run` is left. An agent that has just started may be amid a `podman restart`.
         self._was_found_detached = not any(map(Process.is_alive, podman.clients))
         self._search_due = 0.0  # on the monotonic clock
 
     def main_processes(self) -> list[Process]:
-        """None in a cgroup, since `_search` brings back those that are outside."""
+        """Empty where there is a cgroup, since `_search` itself moves strays back in."""
         return [] if self.cgroup.directories else [each.process for each in self._conmons]
 
     def left_behind(self) -> list[str]:

@@ -44,8 +44,8 @@ class Podman:
             podman.clients = [*(c for c in podman.clients if c in record.commands()), client]
             podman.unnamed = [*podman.unnamed, client.name][-MAX_UNNAMED:]
 
-        place = ContainerSetup("", parent.name, parent.start_permit, events)
-        return StartPlan(root, add_to_record, place)
+        setup = ContainerSetup("", parent.name, parent.start_permit, events)
+        return StartPlan(root, add_to_record, setup)
 
     def attach(self, record: TaskRecord, save: Callable[[], None]) -> RunningWorkload | None:
         podman = record.podman
