@@ -16,7 +16,7 @@ from typing import Any
 
 import click
 
-from gpuledger.cli.options import MAX_FILE_CHARACTERS, Command, setting
+from gpuledger.cli.options import FILE, MAX_FILE_CHARACTERS, Command, setting
 
 Daemons = Mapping[str, click.Command]
 Value = str | bool | list[str]  # as it would be typed after the flag
@@ -39,7 +39,7 @@ def option(daemons: Callable[[], Daemons]) -> Callable[[Command], Command]:
 
     return setting(
         "--config",
-        type=click.Path(exists=True, dir_okay=False, path_type=Path),
+        type=FILE,
         is_eager=True,
         expose_value=False,
         callback=load,

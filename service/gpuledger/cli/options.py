@@ -1,7 +1,7 @@
 """Options that several commands share.
 
 To add a field to a claim, add one option to `claim_options`, named as in `ClaimRequest`. It then
-reaches the request of `run`, `docker run` and `reserve`, with no other edit in the command line.
+reaches the request of every command that makes a claim, with no other edit in the command line.
 List it in api/forms/claim_options.py too, or a `run` that has it starts more slowly.
 """
 
@@ -119,6 +119,7 @@ CGROUP = parsed_by(_cgroup_name)
 MONTH = parsed_by(parse_month)
 URLS = parsed_by(_urls)
 GPU_IDS = parsed_by(parse_gpu_ids)
+FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 
 as_json = click.option(
     "--json",
@@ -146,6 +147,12 @@ ledger_zone = setting(
 period = together(
     click.option("--from", "start", metavar="TIME", help="Such as 2026-11-03 or '2h ago'."),
     click.option("--to", "end", metavar="TIME", help="Exclusive. A bare date is that day's start."),
+)
+reason = click.option("--reason", metavar="TEXT", help="The reason, which is kept in the log.")
+trusted = click.option(
+    "--trusted",
+    is_flag=True,
+    help="Let the node run anyone's jobs, and its logins act as users across the fleet.",
 )
 min_memory = click.option(
     "--min-memory",

@@ -74,10 +74,8 @@ class Client:
         """Send a request to the leader. It is resent only if no service can have acted on it."""
         leader, headers = self.endpoint.leader, {**self.endpoint.headers, **(headers or {})}
         for _ in range(MAX_HOPS):
-            url, is_sent = (
-                leader.current or _drive(leader.search(self._timeout), self._probe),
-                False,
-            )
+            url = leader.current or _drive(leader.search(self._timeout), self._probe)
+            is_sent = False
             try:
                 with closing(self._connect(url, self._timeout)) as connection:
                     is_sent = True

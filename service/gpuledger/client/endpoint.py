@@ -26,9 +26,7 @@ class Endpoint:
     token: str | None = field(default=None, repr=False)
     ca_file: str | None = None
     socket: str | None = None
-    token_file: Path | None = (
-        None  # is read again for each call, as Kubernetes renews a pod's token
-    )
+    token_file: Path | None = None  # read for each call, as Kubernetes renews a pod's token
     leader: LeaderUrl = field(init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:

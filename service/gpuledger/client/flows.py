@@ -1,7 +1,7 @@
 """Retries, idempotency keys and waiting in the queue, for every caller of the service.
 
-A flow is a generator that does no I/O, so blocking and asyncio callers can share it. It yields a
-`Call` to make, or seconds to sleep. `Client.run` sends it the reply, or throws the error into it.
+A flow is a generator that opens no socket, so blocking and asyncio callers can share it. It yields
+a `Call` to make, or seconds to sleep. `Client.run` sends it the reply, or throws the error into it.
 """
 
 import random

@@ -3,10 +3,10 @@
 import random
 from collections.abc import Generator
 from http import HTTPStatus
-from ipaddress import ip_address
 from time import monotonic
 from urllib.parse import urlsplit
 
+from gpuledger.client import cleartext
 from gpuledger.client.errors import Unreachable
 
 PROBE_SECONDS = 1.5  # short, because a frozen service accepts a connection and never answers
@@ -89,8 +89,4 @@ class LeaderUrl:
 
 
 def _is_loopback(url: str) -> bool:
-    host = urlsplit(url).hostname or ""
-    try:
-        return ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
+    return cleartext.is_loopback(urlsplit(url).hostname or "")

@@ -97,18 +97,18 @@ class LeaseFlows:
         self._patience = patience
 
     def get(self, claim: str) -> Flow[ClaimView]:
-        return self._retry(Call("GET", route("/v1/claims/{}", claim)))
+        return self._send(Call("GET", route("/v1/claims/{}", claim)))
 
     def extend(self, claim: str, duration: float) -> Flow[ClaimView]:
-        return self._retry(change_claim(claim, "extend", ExtendRequest(duration)))
+        return self._send(change_claim(claim, "extend", ExtendRequest(duration)))
 
     def release(self, claim: str) -> Flow[ClaimView]:
-        return self._retry(change_claim(claim, "release", ReleaseRequest()))
+        return self._send(change_claim(claim, "release", ReleaseRequest()))
 
     def release_task(self, task: str) -> Flow[list[ClaimView]]:
         path = route("/v1/tasks/{}/release", task)
         call = Call("POST", path, TaskView, ReleaseTaskRequest())
-        ended: TaskView = yield from self._retry(call)
+        ended: TaskView = yield from self._send(call)
         return ended.claims
 
     def reserve_many(self, many: Iterable[Terms]) -> Flow[list[ClaimView | Refused]]:
@@ -122,7 +122,7 @@ class LeaseFlows:
     def _in_batches(self, batches: list[Batch]) -> Flow[list[ClaimView | Refused]]:
         results: list[ClaimView | Refused] = []
         for batch in batches:
-            reply = yield from self._retry(Call("POST", "/v1/claims/batch", BatchReply, batch))
+            reply = yield from self._send(Call("POST", "/v1/claims/batch", BatchReply, batch))
             results += map(_claim_or_refusal, (*reply.release, *reply.reserve))
         return results
 
@@ -132,7 +132,7 @@ class LeaseFlows:
         deadline = monotonic() + terms.get("timeout", inf)
         claim = None
         try:
-            claim = yield from self._retry(create, deadline)
+            claim = yield from self._send(create, deadline)
             for remark in claim.remarks:
                 logger.warning("claim %s: %s", claim.id, remark)
             claim = yield from flows.wait_in_queue(claim, deadline)
@@ -143,7 +143,7 @@ class LeaseFlows:
                 raise ClaimEnded(f"claim {claim.id} ended while it waited ({reason})")
             if lease:
                 assign = change_claim(claim.id, "assign", AssignRequest(duration=lease))
-                claim = yield from self._retry(assign)
+                claim = yield from self._send(assign)
             return cast(ClaimView, claim)
         except GeneratorExit:
             raise
@@ -168,7 +168,7 @@ class LeaseFlows:
         """Watch the claim until it ends. With `lease`, renew it whenever half of that has gone."""
         renew_at = monotonic() + lease / 2 if lease else inf
         while not held.ended:
-            is_due = bool(lease) and monotonic() >= renew_at
+            is_due = monotonic() >= renew_at
             call = flows.poll_claim(held.view, min(renew_at - monotonic(), flows.POLL_SECONDS))
             if lease and is_due:
                 call = change_claim(held.id, "extend", ExtendRequest(lease))
@@ -197,7 +197,7 @@ class LeaseFlows:
         except CallFailed as error:
             logger.warning("claim %s was not released, and will expire: %s", held.id, error)
 
-    def _retry(self, call: Call, deadline: float = inf) -> Flow[Any]:
+    def _send(self, call: Call, deadline: float = inf) -> Flow[Any]:
         return retry(call, backoff(min(deadline, monotonic() + self._patience)))
 
 

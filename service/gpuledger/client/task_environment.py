@@ -1,4 +1,4 @@
-"""A task's environment, for the agent, `docker run`, `reserve --lease` and the Python client."""
+"""A task's environment, for the agent, containers, `reserve --lease` and the Python client."""
 
 import os
 import threading
@@ -71,7 +71,7 @@ def _rocm_name(uuid: str, rocm_id: str, seen: Seen) -> str:
     return str(seen.numbers.get(uuid, rocm_id)) if needs_number else rocm_id
 
 
-def variables(claim: ClaimView, seen: Seen = _LEASE) -> dict[str, str]:
+def variables(claim: ClaimView, seen: Seen) -> dict[str, str]:
     """The variables of a command that the agent starts in the claim."""
     return gpu_variables(claim, seen) | {
         CLAIM_VARIABLE: claim.id,

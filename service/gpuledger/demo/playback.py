@@ -29,12 +29,10 @@ UNCOMMITTED_EVENTS = 5000
 TICK_SECONDS = 2
 
 
-async def make_history(
-    data_dir: Path, inventories: dict[str, Inventory], length: timedelta = WEEK
-) -> Simulation:
+async def make_history(data_dir: Path, inventories: dict[str, Inventory]) -> Simulation:
     """Write the simulated past to a new SQLite file. Only its dates differ from run to run."""
     end = datetime.now(UTC)
-    now = end - length
+    now = end - WEEK
     simulation, database = Simulation(inventories), database_at(None, data_dir)
     script = _incidents(inventories, end)
     try:

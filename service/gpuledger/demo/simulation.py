@@ -24,7 +24,7 @@ IDLE_WATTS, BUSY_WATTS = 60, 520
 
 
 @dataclass
-class Job:
+class SimulatedTask:
     profile: TaskProfile
     length: timedelta
     utilisation: float
@@ -39,7 +39,7 @@ class Simulation:
     def __init__(self, inventories: dict[str, Inventory]) -> None:
         self.inventories = inventories
         self._random = random.Random(SEED)
-        self._jobs: dict[str, Job] = {}  # by task
+        self._tasks: dict[str, SimulatedTask] = {}  # by name
         self._started = 0
         gpus = sum(len(inventory.gpus) for inventory in inventories.values())
         self._per_day = sum(profile.per_day for profile in PROFILES) * gpus / REFERENCE_GPUS
@@ -58,26 +58,26 @@ class Simulation:
             self._next_arrival += timedelta(days=self._random.expovariate(self._per_day))
             (profile,) = self._random.choices(PROFILES, [profile.per_day for profile in PROFILES])
             self.start(writer, profile)
-        for task, job in list(self._jobs.items()):
-            if task not in state.in_task:
-                del self._jobs[task]
-            for claim in filter(None, map(state.claims.get, list(state.in_task.get(task, ())))):
+        for name, task in list(self._tasks.items()):
+            if name not in state.in_task:
+                del self._tasks[name]
+            for claim in filter(None, map(state.claims.get, list(state.in_task.get(name, ())))):
                 if not state.nodes[claim.node].silent_since:
-                    self._supervise(writer, job, claim)
+                    self._supervise(writer, task, claim)
 
     def start(self, writer: Writer, profile: TaskProfile) -> None:
         rng = self._random
         self._started += 1
-        task, gpus = f"{profile.task}-{self._started}", rng.choice(profile.gpus)
+        name, gpus = f"{profile.task}-{self._started}", rng.choice(profile.gpus)
         length = timedelta(hours=rng.uniform(*profile.hours))
-        self._jobs[task] = Job(
+        self._tasks[name] = SimulatedTask(
             profile, length, min(99, profile.utilisation * rng.uniform(0.9, 1.1))
         )
         request = ClaimRequest(
             gpus=gpus,
             share=profile.share,
             nodes=profile.nodes,
-            task=task,
+            task=name,
             project=profile.project,
             resources={"cpus": gpus, "mem": 4096 * gpus},
             duration=round(length.total_seconds() * 1.3),
@@ -98,24 +98,24 @@ class Simulation:
                 so_far=self._summary(claim, writer.now()),
             )
             for claim in state.claims_on(node)
-            if claim.task in self._jobs
+            if claim.task in self._tasks
         ]
         state.readings.take(node, gpus, claims)
 
-    def _supervise(self, writer: Writer, job: Job, claim: Claim) -> None:
+    def _supervise(self, writer: Writer, task: SimulatedTask, claim: Claim) -> None:
         agent, now = agent_of(claim.node), writer.now()
-        job.ends_at = job.ends_at or now + job.length
+        task.ends_at = task.ends_at or now + task.length
         if claim.state == "reserved":
             assignment = AssignRequest("cgroup-v2", program="python")
             writer.submit(cmd.Assign(agent, claim.id, assignment))
-        elif claim.state == "releasing" or job.ends_at <= now:
+        elif claim.state == "releasing" or task.ends_at <= now:
             status = int(self._random.random() < 0.06)
             summary = self._summary(claim, now)
             ending = ReleaseRequest(cause="exited", exit_status=status, summary=summary)
             writer.submit(cmd.Release(agent, claim.id, ending))
 
     def _summary(self, claim: Claim, now: datetime) -> Summary:
-        busy = self._jobs[claim.task].utilisation / 100
+        busy = self._tasks[claim.task].utilisation / 100
         gpu_seconds = (now - claim.reserved_at).total_seconds() * claim.gpu_milli / WHOLE
         memory = sum(_memory_mib(gpu, busy) or 0 for gpu in claim.gpus) * claim.share_milli / WHOLE
         return Summary(
@@ -135,8 +135,8 @@ class Simulation:
 
     def _loads(self, holders: list[Claim]) -> Iterator[float]:
         for claim in holders:
-            if job := self._jobs.get(claim.task):
-                yield job.utilisation * claim.share_milli / WHOLE
+            if task := self._tasks.get(claim.task):
+                yield task.utilisation * claim.share_milli / WHOLE
 
 
 def _watts(busy: float) -> int:

@@ -1,6 +1,7 @@
 """What `install` would write or refuse, for units whose files are all in a scratch directory."""
 
 import os
+import sys
 import tomllib
 
 import click
@@ -87,9 +88,10 @@ def test_a_copied_unit_is_taken_over_unless_an_edit_would_be_lost(daemon):
 
 
 @pytest.mark.parametrize("python", ["/a\nExecStartPre=/b", '/a"b', "/a$b"])
-def test_a_path_that_systemd_would_misread_is_refused(python):
+def test_a_path_that_systemd_would_misread_is_refused(python, monkeypatch):
+    monkeypatch.setattr(sys, "executable", python)
     with pytest.raises(click.ClickException, match="systemd cannot run"):
-        units.UNITS["up"].text(python)
+        units.UNITS["up"].text()
 
 
 def test_a_dry_run_shows_no_secret(tmp_path):

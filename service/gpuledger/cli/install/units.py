@@ -47,7 +47,7 @@ class Unit(NamedTuple):
     def data_dir(self) -> Path:
         return Path("/var/lib", self.state)
 
-    def text(self, python: str = sys.executable) -> str:
+    def text(self) -> str:
         return f"""\
 {HEADER}
 
@@ -59,7 +59,7 @@ StartLimitIntervalSec=0
 
 [Service]
 Type=exec
-ExecStart={_quoted(python)} -I -m gpuledger {self.daemon}
+ExecStart={_quoted(sys.executable)} -I -m gpuledger {self.daemon}
 SyslogIdentifier=gpuledger
 Environment=GPULEDGER_CONFIG={CONFIG}
 EnvironmentFile=-{self.env_file}

@@ -27,7 +27,7 @@ def is_owned_by_account(claim: ClaimView) -> bool:
 
 
 def short_uuid(uuid: str) -> str:
-    """The start of an NVIDIA GPU's UUID, which those commands also accept. Others stay whole."""
+    """The start of an NVIDIA GPU's UUID, which commands accept as its name. Others stay whole."""
     return uuid[:12] if uuid.startswith("GPU-") else uuid
 
 

@@ -48,7 +48,7 @@ class Marker(Struct, frozen=True, omit_defaults=True):
     ended_at: datetime | None = None
 
 
-TORN = Marker("", "", "", datetime.fromtimestamp(0, UTC))
+TORN = Marker("", "", "", datetime.fromtimestamp(0, UTC))  # for a file with no whole line
 
 
 class Slot(NamedTuple):
@@ -164,7 +164,7 @@ class JobDirectory:
 
 
 def _is_cancelled(ending: Ending) -> bool:
-    """Nodes' clocks differ, and a worker that was ended for another's failure ended after it."""
+    """These sort last, whatever the nodes' clocks say: another worker's failure came first."""
     return ending.code == "cancelled"
 
 

@@ -59,7 +59,7 @@ class JobFlows:
 
         request = replace(content.request, digest=job_file.digest_of(data))
         try:
-            job: JobView = yield from self._retry(Call("POST", "/v1/jobs", JobView, request))
+            job: JobView = yield from self._send(Call("POST", "/v1/jobs", JobView, request))
         except CallFailed as error:
             if not error.is_passing:
                 directory.remove()
@@ -84,6 +84,7 @@ class JobFlows:
                 raise
             refusal = error
 
+        # The owner's files may have a job of that name which a restore took from the ledger.
         home, member = JobsHome(), split_member_name(name)
         is_member = member and (found is None or found.task != name)
         for task, index in [(name, None), *([member] if member and is_member else [])]:
@@ -101,7 +102,7 @@ class JobFlows:
         jobs: list[JobView] = []
         path: str | None = route("/v1/jobs", owner=owner, within=within)
         while path:
-            page: JobPage = yield from self._retry(Call("GET", path, JobPage))
+            page: JobPage = yield from self._send(Call("GET", path, JobPage))
             jobs, path = jobs + page.jobs, page.next
         return jobs
 
@@ -112,7 +113,7 @@ class JobFlows:
         members: list[MemberView] = []
         path: str | None = route("/v1/jobs/{}/members", job.id, state=state)
         while path:
-            page: MemberPage = yield from self._retry(Call("GET", path, MemberPage))
+            page: MemberPage = yield from self._send(Call("GET", path, MemberPage))
             members += page.members
             path = page.next
         return members
@@ -159,7 +160,7 @@ class JobFlows:
         if not job.is_lost:
             body = CancelRequest(index, reason)
             call = Call("POST", route("/v1/jobs/{}/cancel", job.id), JobView, body)
-            cancelled: JobView = yield from self._retry(call)
+            cancelled: JobView = yield from self._send(call)
         # The mark holds even if a restore takes the cancellation from the ledger.
         with suppress(OSError, Forbidden):
             if job.is_lost or not is_over(job):
@@ -177,7 +178,7 @@ class JobFlows:
             after = None if lost.last_attempts else lost.content.request.after
             request = replace(lost.content.request, digest=lost.digest, after=after)
             call = Call("POST", "/v1/jobs", JobView, request)
-            return (yield from self._retry(call)), job.counts.failed
+            return (yield from self._send(call)), job.counts.failed
 
         failed = yield from self.members(job, "failed")
         if not failed:
@@ -186,7 +187,7 @@ class JobFlows:
             last = {member.index or 0: member.attempt for member in some}
             directory.add_mark(Mark(retry={index: number + 1 for index, number in last.items()}))
             body = RetryRequest(tuple(last.items()))
-            job = yield from self._retry(
+            job = yield from self._send(
                 Call("POST", route("/v1/jobs/{}/retry", job.id), JobView, body)
             )
         return job, len(failed)
@@ -204,9 +205,9 @@ class JobFlows:
         return None
 
     def _get(self, name: str) -> Flow[JobView]:
-        return self._retry(Call("GET", route("/v1/jobs/{}", name), JobView))
+        return self._send(Call("GET", route("/v1/jobs/{}", name), JobView))
 
-    def _retry(self, call: Call) -> Flow[Any]:
+    def _send(self, call: Call) -> Flow[Any]:
         return retry(call, backoff(monotonic() + self._patience))
 
 

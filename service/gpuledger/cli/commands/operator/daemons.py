@@ -18,13 +18,11 @@ from gpuledger.api.forms.times import parse_duration
 from gpuledger.cli import config_file, options
 from gpuledger.cli.commands.operator import kubernetes_flags
 from gpuledger.cli.commands.operator.sign_in_options import sign_in_options
-from gpuledger.cli.options import DURATION, parsed_by, setting
+from gpuledger.cli.options import parsed_by, setting
 from gpuledger.client import paths
 from gpuledger.client.endpoint import checked_url
 from gpuledger.core.model.fields import Host, NodeName, Scheduler
 from gpuledger.daemon.settings import AgentSettings, BadSettings, ServiceSettings
-
-_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 
 
 def address(text: str) -> tuple[str, int]:
@@ -50,9 +48,8 @@ def _duration(flag: str, default: str, at_least: float = 0, help: str | None = N
             raise Invalid(f"it must be at least {at_least:g} s")
         return seconds
 
-    kind = parsed_by(parse) if at_least else DURATION
     shown = {"metavar": "DURATION", "show_default": True, "help": help}
-    return setting(flag, type=kind, default=default, **shown)
+    return setting(flag, type=parsed_by(parse), default=default, **shown)
 
 
 def _jobs(*, default: bool) -> Callable[[options.Command], options.Command]:
@@ -114,8 +111,8 @@ _service_options = options.together(
         "Repeat for more.",
     ),
     kubernetes_flags.service,
-    setting("--tls-cert", type=_FILE, help="Serve HTTPS with this PEM certificate chain."),
-    setting("--tls-key", type=_FILE, help="The certificate's key, if in another file."),
+    setting("--tls-cert", type=options.FILE, help="Serve HTTPS with this PEM certificate chain."),
+    setting("--tls-key", type=options.FILE, help="The certificate's key, if in another file."),
     sign_in_options,
 )
 _node_options = options.together(
@@ -129,7 +126,7 @@ _node_options = options.together(
     setting("--simulate", metavar="N", type=click.IntRange(0, 254), help="Make up N GPUs."),
     setting(
         "--inventory",
-        type=_FILE,
+        type=options.FILE,
         help="Simulate the GPUs in saved `nvidia-smi -q -x` output, or in a `doctor --report`.",
     ),
     setting(
@@ -185,7 +182,9 @@ _node_options = options.together(
         help="For claims to select on, as in 'rack:r4;cuda:12.10'.",
     ),
     setting(
-        "--topology", type=_FILE, help="Take the links from saved `nvidia-smi topo -m` output."
+        "--topology",
+        type=options.FILE,
+        help="Take the links from saved `nvidia-smi topo -m` output.",
     ),
     setting(
         "--hook",
@@ -287,8 +286,10 @@ def serve(log_format: str, **given: Any) -> None:
     type=options.URLS,
     help=f"The service, or several with commas.  [default: {paths.DEFAULT_URL}]",
 )
-@setting("--token-file", type=_FILE, help="Holds this node's token, instead of GPULEDGER_TOKEN.")
-@setting("--ca-file", type=_FILE, help="Trust this CA for the service's certificate.")
+@setting(
+    "--token-file", type=options.FILE, help="Holds this node's token, instead of GPULEDGER_TOKEN."
+)
+@setting("--ca-file", type=options.FILE, help="Trust this CA for the service's certificate.")
 @_node_options
 @_jobs(default=False)
 @_common_options

@@ -119,10 +119,11 @@ def _findings() -> Iterator[Finding]:
         return
     yield _kernel()
     yield _cgroups(agent)
-    yield from _service(through_agent if agent else None, agent)
-    yield _tokens(through_agent if agent else None, agent)
+    client = through_agent if agent else None
+    yield from _service(client, agent)
+    yield _tokens(client, agent)
     yield _isolation(agent, path)
-    yield _ending(through_agent if agent else None, path)
+    yield _ending(client, path)
 
 
 def _report(path: Path, earlier: list[Finding]) -> Iterator[Finding]:
@@ -215,7 +216,7 @@ def _cgroups(agent: NodeInfo | None) -> Finding:
 
 def _service(client: Client | None, agent: NodeInfo | None) -> Iterator[Finding]:
     try:
-        client = client or Client(connect.client().endpoint, CALL_SECONDS)
+        client = client or Client(connect.endpoint(), CALL_SECONDS)
         asked = datetime.now(UTC)
         fleet = client.get(route("/v1/status", node=agent and agent.node), Fleet)
         answered = datetime.now(UTC)
@@ -248,7 +249,7 @@ def _tokens(client: Client | None, agent: NodeInfo | None) -> Finding:
     try:
         warning = (agent and agent.cleartext) or cleartext.of_urls(os.getenv("GPULEDGER_URL", ""))
         if not warning:
-            client = client or Client(connect.client().endpoint, CALL_SECONDS)
+            client = client or Client(connect.endpoint(), CALL_SECONDS)
             warning = cleartext.of_urls(client.endpoint.url)
             warning = warning or client.get("/v1/service", ServiceView).cleartext
     except (CallFailed, Refusal, ValueError):

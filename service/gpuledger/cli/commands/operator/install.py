@@ -8,6 +8,7 @@ import click
 
 import gpuledger
 from gpuledger.agent.cgroups.systemd import is_running as is_systemd_running
+from gpuledger.cli import options
 from gpuledger.cli.commands.operator.daemons import DAEMONS
 from gpuledger.cli.config_file import ConfigFile
 from gpuledger.cli.install import joining, plan, readiness, settings, systemd, units
@@ -32,7 +33,7 @@ _dry_run = click.option("--dry-run", is_flag=True, help="Show what it would do, 
 )
 @click.option(
     "--config",
-    type=click.Path(exists=True, dir_okay=False, path_type=Path),
+    type=options.FILE,
     help="Copy the daemon's settings from this TOML file. Flags beat it.",
 )
 @_dry_run

@@ -34,7 +34,7 @@ from gpuledger.core.model.resources import in_order
 _UNHEEDED = "the ledger's cordon is only a note, and {} goes on placing work there"
 
 _target = click.argument("target", metavar="NODE|GPU", shell_complete=completers.nodes)
-_reason = click.option("--reason", metavar="TEXT", required=True, help="Shown to every user.")
+_shown_reason = click.option("--reason", metavar="TEXT", required=True, help="Shown to every user.")
 
 
 def _lifetime(text: str) -> float:
@@ -50,11 +50,7 @@ def node() -> None:
 
 @node.command()
 @click.argument("name")
-@click.option(
-    "--trusted",
-    is_flag=True,
-    help="Let the node run anyone's jobs, and its logins act as users across the fleet.",
-)
+@options.trusted
 @click.option("--jobs", is_flag=True, help="Have its agent start submitted jobs.")
 @click.option(
     "--replace",
@@ -179,7 +175,7 @@ def show(name: str, as_json: bool) -> None:
 @node.command()
 @click.argument("name", shell_complete=completers.nodes)
 @click.option("--force", is_flag=True, help="Close its claims too. Only for a node that is dead.")
-@click.option("--reason", metavar="TEXT", help="The reason, which is kept in the log.")
+@options.reason
 def remove(name: str, force: bool, reason: str | None) -> None:
     """Take a node out of the fleet. Its history stays. Admins only.
 
@@ -196,7 +192,7 @@ def remove(name: str, force: bool, reason: str | None) -> None:
 
 @click.command()
 @_target
-@_reason
+@_shown_reason
 @options.as_json
 def cordon(target: str, reason: str, as_json: bool) -> None:
     """Give a node or a GPU no new claims. Running claims carry on.
@@ -215,7 +211,7 @@ def cordon(target: str, reason: str, as_json: bool) -> None:
 
 @click.command()
 @_target
-@click.option("--reason", metavar="TEXT", help="The reason, which is kept in the log.")
+@options.reason
 @options.as_json
 def uncordon(target: str, reason: str | None, as_json: bool) -> None:
     """Offer a cordoned or drained node or GPU again.
@@ -229,7 +225,7 @@ def uncordon(target: str, reason: str | None, as_json: bool) -> None:
 
 @click.command()
 @_target
-@_reason
+@_shown_reason
 @click.option("--wait", is_flag=True, help="Return only once its last claim has ended.")
 def drain(target: str, reason: str, wait: bool) -> None:
     """Cordon a node or a GPU, and let its claims finish.

@@ -101,11 +101,8 @@ def require(known: bool, off: bool) -> None:
     if known and off:
         raise click.UsageError("give --known or --off, not both")
     request = ProjectRuleRequest("optional" if off else "known" if known else "required")
-    say(
-        _RULES[
-            connect.client(privileged=True).call("PUT", "/v1/projects", ProjectList, request).rule
-        ]
-    )
+    listing = connect.client(privileged=True).call("PUT", "/v1/projects", ProjectList, request)
+    say(_RULES[listing.rule])
 
 
 @project.command()

@@ -106,7 +106,7 @@ def set_(
         **_without_removed(kept | given),
         models=_without_removed({**others, **dict(models)}),
     )
-    if limits["budget"] == NO_LIMIT:
+    if limits["budget"] == NO_LIMIT:  # unlike the other limits, it stays if it is left out
         request = replace(request, budget=None)
     made = client.call("PUT", route("/v1/quotas/{}/{}", *account), QuotaView, request)
     print_json(made) if as_json else _print_quotas([made])

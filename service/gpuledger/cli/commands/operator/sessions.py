@@ -59,7 +59,8 @@ def revoke(name: str, prefix: str) -> None:
     if not chosen:
         raise NotFound(f"{name} has no live session {prefix}".strip(), "no_such_session")
     own = client.endpoint.token and hashlib.sha256(client.endpoint.token.encode()).hexdigest()
-    for id_ in sorted(chosen, key=lambda each: each == own):  # or the rest would be refused
+    # The caller's own session goes last, since no call works after it.
+    for id_ in sorted(chosen, key=lambda each: each == own):
         client.call("DELETE", route("/v1/sessions/{}", id_), SessionList)
     say(f"{count(len(chosen), 'session')} of {name} revoked")
 

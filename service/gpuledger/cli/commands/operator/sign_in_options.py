@@ -1,8 +1,5 @@
 """The service's flags for signing in."""
 
-from pathlib import Path
-
-import click
 import msgspec
 
 from gpuledger.api.errors import Invalid
@@ -20,8 +17,6 @@ EDITABLE_CLAIMS = (
     *("email", "phone_number", "profile", "picture", "website", "gender", "birthdate"),
     *("zoneinfo", "locale", "address"),
 )
-
-_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 
 
 def _issuer(text: str) -> str:
@@ -82,8 +77,12 @@ sign_in_options = options.together(
         help="Let people sign in through this OpenID Connect provider.",
     ),
     setting("--oidc-client-id", metavar="ID", help="The service's id at the provider."),
-    setting("--oidc-client-secret-file", type=_FILE, help="Holds its secret, if it has one."),
-    setting("--oidc-ca-file", type=_FILE, help="Trust this CA for the provider's certificate."),
+    setting(
+        "--oidc-client-secret-file", type=options.FILE, help="Holds its secret, if it has one."
+    ),
+    setting(
+        "--oidc-ca-file", type=options.FILE, help="Trust this CA for the provider's certificate."
+    ),
     setting(
         "--oidc-scope",
         metavar="SCOPE",

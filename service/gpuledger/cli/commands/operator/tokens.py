@@ -26,11 +26,7 @@ def token() -> None:
 @click.argument("name")
 @click.option("--role", type=click.Choice(get_args(Role)), default="user", show_default=True)
 @click.option("--node", metavar="NAME", help="The one node that an agent's token is for.")
-@click.option(
-    "--trusted",
-    is_flag=True,
-    help="Let the node run anyone's jobs, and its logins act as users across the fleet.",
-)
+@options.trusted
 @click.option("--for", "duration", metavar="DURATION", type=options.DURATION, help="Its lifetime.")
 @options.as_json
 def create(as_json: bool, **fields: object) -> None:

@@ -54,7 +54,7 @@ def extend(name: str, duration: float, admin: bool, as_json: bool) -> None:
 
 @click.command()
 @claim_or_task
-@click.option("--reason", metavar="TEXT", help="The reason, which is kept in the log.")
+@options.reason
 @click.option("--wait", is_flag=True, help="Return only once the GPUs are free.")
 @click.option(
     "--force", is_flag=True, help="Do not wait for the agent. Admins only; needs --reason."

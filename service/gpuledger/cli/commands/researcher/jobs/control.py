@@ -20,7 +20,7 @@ from gpuledger.client.jobs.flows import JobFlows, is_over
 PATIENCE_SECONDS = 15  # enough for a takeover
 TIMED_OUT = 124  # as timeout(1) exits
 
-flows = JobFlows(PATIENCE_SECONDS)
+job_flows = JobFlows(PATIENCE_SECONDS)
 
 job_name = click.argument("name", metavar="TASK[.INDEX]", shell_complete=completers.claims)
 _job_names = click.argument(
@@ -47,9 +47,9 @@ def wait(names: tuple[str, ...], timeout: float | None, as_json: bool) -> None:
     """
     client, deadline, statuses = connect.client(), monotonic() + (timeout or inf), []
     # All are looked up first, since a name can come to mean a newer job.
-    for found in [client.run(flows.find(name)) for name in names]:
+    for found in [client.run(job_flows.find(name)) for name in names]:
         try:
-            job = client.run(flows.wait(found, deadline - monotonic()))
+            job = client.run(job_flows.wait(found, deadline - monotonic()))
         except TimeoutError as error:
             say_stderr(str(error))
             sys.exit(TIMED_OUT)
@@ -60,7 +60,7 @@ def wait(names: tuple[str, ...], timeout: float | None, as_json: bool) -> None:
 
 @click.command()
 @_job_names
-@click.option("--reason", metavar="TEXT", help="The reason, which is kept in the log.")
+@options.reason
 @click.option("--wait", "waits", is_flag=True, help="Return only once it has ended.")
 @click.option("--admin", is_flag=True, help="Act with the admin token, on anyone's job.")
 @options.as_json
@@ -75,20 +75,20 @@ def cancel(
     gpuledger cancel train
     gpuledger cancel sweep.7
     """
-    build_request(ReleaseRequest, reason=reason)
+    build_request(ReleaseRequest, reason=reason)  # only to refuse a bad --reason at once
     client = connect.client(privileged=admin)
     for name in names:
         try:
-            found = client.run(flows.find(name))
+            found = client.run(job_flows.find(name))
         except Refused as error:
             if error.code != "no_such_job":
                 raise
             given = {"reason": reason, "wait": waits, "admin": admin, "as_json": as_json}
             click.get_current_context().invoke(claims.release, name=name, **given)
             continue
-        job = client.run(flows.cancel(found, reason))
+        job = client.run(job_flows.cancel(found, reason))
         if waits:
-            job = client.run(flows.wait(job))
+            job = client.run(job_flows.wait(job))
         if as_json:
             print_json(job)
         elif is_over(found) and not found.is_lost:
@@ -109,7 +109,7 @@ def retry(name: str, as_json: bool) -> None:
     gpuledger retry sweep
     """
     client = connect.client()
-    job, members = client.run(flows.retry(client.run(flows.find(name))))
+    job, members = client.run(job_flows.retry(client.run(job_flows.find(name))))
     which = f"{count(members, 'member')} of " if job.array else ""
     print_json(job) if as_json else say(f"{which}job {job.task} will run again")
 

@@ -13,7 +13,7 @@ from gpuledger.api.forms.times import show_duration
 from gpuledger.api.views.jobs import JobView, MemberView
 from gpuledger.api.views.tokens import CallerView
 from gpuledger.cli import completers, options
-from gpuledger.cli.commands.researcher.jobs.control import flows
+from gpuledger.cli.commands.researcher.jobs.control import job_flows
 from gpuledger.cli.output.formatting import show_time
 from gpuledger.cli.output.printing import JsonItems, print_table, say
 from gpuledger.client import connect
@@ -55,13 +55,13 @@ def jobs(
     if name is None:
         found = _listing(client, owner, everyone, None if older_too else RECENT)
     else:
-        found = [client.run(flows.find(name))]
+        found = [client.run(job_flows.find(name))]
 
     if as_json:
-        _print_json(client.run(flows.members(job)) for job in found)
+        _print_json(client.run(job_flows.members(job)) for job in found)
     elif name and found[0].array:
         say(show_job(found[0]))
-        members = client.run(flows.members(found[0]))
+        members = client.run(job_flows.members(found[0]))
         rows = [_member_row(member, now) for member in members]
         print_table(("TASK", "STATE", "ATTEMPT", "NODE", "RAN", "NOTE"), rows)
     elif found:
@@ -79,13 +79,13 @@ def _listing(
     """One's own jobs include those that the ledger has lost. Listing them clears old files."""
     caller = client.get("/v1/caller", CallerView)
     if everyone or (owner or caller.name) != caller.name or (caller.role != "user" and not owner):
-        return client.run(flows.listing(owner, within.total_seconds() if within else None))
+        return client.run(job_flows.listing(owner, within.total_seconds() if within else None))
 
     on_disk = JobsHome().ids()  # first, so that a job which is submitted meanwhile is not "lost"
-    found = client.run(flows.listing(caller.name, KEPT_FOR.total_seconds() if within else None))
+    found = client.run(job_flows.listing(caller.name, KEPT_FOR.total_seconds() if within else None))
     now = datetime.now(UTC)
     kept = {job.id for job in found if now - (job.ended_at or now) < KEPT_FOR}
-    found += client.run(flows.tidy_up([id_ for id_ in on_disk if id_ not in kept]))
+    found += client.run(job_flows.tidy_up([id_ for id_ in on_disk if id_ not in kept]))
     shown = (job for job in found if not within or now - (job.ended_at or now) < within)
     return sorted(shown, key=lambda job: job.submitted_at)
 

@@ -11,7 +11,7 @@ import click
 from gpuledger.api.errors import Invalid
 from gpuledger.api.forms.job_wording import show_job
 from gpuledger.api.views.jobs import JobView
-from gpuledger.cli.commands.researcher.jobs.control import flows, job_name
+from gpuledger.cli.commands.researcher.jobs.control import job_flows, job_name
 from gpuledger.cli.output.printing import say_stderr
 from gpuledger.client import connect
 from gpuledger.client.blocking import Client
@@ -37,8 +37,8 @@ def logs(name: str, follow: bool) -> None:
     gpuledger logs sweep.7
     """
     client = connect.client()
-    job = client.run(flows.find(name))
-    output = _Output(job)
+    job = client.run(job_flows.find(name))
+    output, ended = _Output(job), None
     while follow and not (ended := _if_over(client, job)):
         output.find_files()
         for _ in range(round(ASK_SECONDS / READ_SECONDS)):
@@ -47,13 +47,13 @@ def logs(name: str, follow: bool) -> None:
     output.find_files()
     output.print_news()
     if follow or not output.printed:
-        say_stderr(show_job(ended if follow and ended else job))
+        say_stderr(show_job(ended or job))
 
 
 def _if_over(client: Client, job: JobView) -> JobView | None:
     """An outage does not stop the output, which needs no service."""
     with suppress(TimeoutError, CallFailed):
-        return client.run(flows.wait(job, 0.001))
+        return client.run(job_flows.wait(job, 0.001))
     return None
 
 
