@@ -31,15 +31,6 @@ def finish(steps: Steps[T], most: int | None = None) -> T:
     raise Unfinished
 
 
-def first(items: Iterable[T | None]) -> Steps[T | None]:
-    """The first item of a stream in which None marks a step."""
-    for item in items:
-        if item is not None:
-            return item
-        yield None
-    return None
-
-
 def chunks(items: Iterable[T], size: int) -> Iterator[list[T]]:
     """Group items, for work in which one item is too little to be a step."""
     rest = iter(items)

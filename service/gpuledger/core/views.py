@@ -188,7 +188,7 @@ def quota_view(state: ServiceState, account: Account, now: datetime) -> QuotaVie
 def standing(state: ServiceState, owner: str, projects: Iterable[str], now: datetime) -> Standing:
     def of(account: Account) -> AccountStanding:
         held = sum(milli for _, milli in state.quotas.held(account, preemptible_too=False))
-        quota = dict(state.quotas.over(owner, account[1])).get(account)
+        quota = state.quotas.in_force(account)
         used = state.spending.used_milli(account, now)
         at_once = _use_of(held, quota.gpus_milli if quota else None)
         monthly = _use_of(used, state.quotas.budget_milli(account))

@@ -17,16 +17,13 @@ def outcome(case):
             {"name": name, **typed(value)}
             for name, value in resource_text.parse_attributes(case["in"]).items()
         ]
-    found = [
-        r
-        for r in resource_text.parse_resources(case["in"], case.get("default_role", "*"))
-        if r.size
-    ]
+    found = [r for r in resource_text.parse_resources(case["in"]) if r.size]
     if case["kind"] == "task_gpus":
         return resource_text.whole_gpus(*found)
     values = [{"milli": r.milli, "ranges": r.ranges, "set": r.items} for r in found]
+    roles = {"*": case.get("default_role", "*")}  # a flag of Mesos's, which we do not have
     return [
-        {"name": r.name, "role": r.role, **{k: v for k, v in value.items() if v}}
+        {"name": r.name, "role": roles.get(r.role, r.role), **{k: v for k, v in value.items() if v}}
         for r, value in zip(found, values, strict=True)
     ]
 

@@ -4,17 +4,16 @@ from contextlib import suppress
 from datetime import date, datetime, timedelta, tzinfo
 
 from gpuledger.api.errors import Invalid
-from gpuledger.api.forms.times import start_of_day
+from gpuledger.api.forms.times import YEARS, start_of_day
 
 _FORMS = ("%Y-%m", "%Y/%m", "%m/%Y", "%b %Y", "%B %Y")
-_YEARS = range(1970, 9000)
 
 
 def parse_month(text: str) -> str:
     for form in _FORMS:
         with suppress(ValueError):
             day = datetime.strptime(" ".join(text.split()), form)  # noqa: DTZ007
-            if day.year in _YEARS:
+            if day.year in YEARS:
                 return f"{day:%Y-%m}"
     raise Invalid(f"{text!r} is not a month; write it like 2026-11")
 

@@ -25,13 +25,13 @@ _KEY = re.compile(r"([^():;\[\]{}]+?)\s*(?:\(\s*([^():;\s][^():;]*?)\s*\))?")
 _RANGE = re.compile(r"([0-9]{1,15})-([0-9]{1,15})")
 
 
-def parse_resources(text: str, default_role: str = ANYONE) -> tuple[Resource, ...]:
+def parse_resources(text: str) -> tuple[Resource, ...]:
     """Resources of size zero are kept, so that `cpus:0` can override what was detected."""
     pairs = _from_json(text, attributes=False) if _is_json(text) else _from_text(text)
     for key, value in pairs:
         if ":" in value:
             raise Invalid(f"resource {key}:{value} has more than one ':'; separate them with ';'")
-    return _combined(_resource(key, value, default_role) for key, value in pairs)
+    return _combined(_resource(key, value) for key, value in pairs)
 
 
 def parse_attributes(text: str) -> dict[str, Value]:
@@ -51,7 +51,7 @@ def from_wire(wire: Mapping[str, Value]) -> tuple[Resource, ...]:
 
 @lru_cache(maxsize=256)  # a request is read once to check it, and again to decide it
 def _from_pairs(pairs: tuple[tuple[str, str], ...]) -> tuple[Resource, ...]:
-    return _combined(_resource(key.strip(), value.strip(), ANYONE) for key, value in pairs)
+    return _combined(_resource(key.strip(), value.strip()) for key, value in pairs)
 
 
 def to_wire(resources: Iterable[Resource]) -> dict[str, Value]:
@@ -89,10 +89,10 @@ def _from_text(text: str) -> list[tuple[str, str]]:
     return pairs
 
 
-def _resource(key: str, value: str, default_role: str) -> Resource:
+def _resource(key: str, value: str) -> Resource:
     if not (found := _KEY.fullmatch(key)):
         raise Invalid(f"{key!r} must read NAME or NAME(ROLE); check its parentheses")
-    name, role = found[1], found[2] or default_role
+    name, role = found[1], found[2] or ANYONE
     if value.startswith("["):
         return Resource(name, role, ranges=_ranges(name, value))
     if value.startswith("{"):

@@ -29,7 +29,7 @@ _CLOCK = re.compile(
 )
 _DATE_FORMS = ("%Y-%m-%d", "%Y/%m/%d", "%d %b %Y", "%d %B %Y", "%b %d %Y", "%B %d %Y")
 _EXAMPLES = "2026-11-03 02:14, 2026-11-03T02:14:00Z, 2026-11-03, yesterday 9am or 2h ago"
-_YEARS = range(1970, 9000)
+YEARS = range(1970, 9000)
 
 
 def parse_duration(text: str) -> float:
@@ -88,8 +88,8 @@ def parse_time(text: str, now: datetime, zone: tzinfo) -> datetime:
         moment = _moment(" ".join(text.lower().split()), text, now, zone).astimezone(UTC)
     except (ValueError, OverflowError) as error:
         raise Invalid(f"{text!r} is not a time: {error}") from None
-    if moment.year not in _YEARS:
-        raise Invalid(f"{text!r} is outside the years {_YEARS[0]} to {_YEARS[-1]}")
+    if moment.year not in YEARS:
+        raise Invalid(f"{text!r} is outside the years {YEARS[0]} to {YEARS[-1]}")
     return moment
 
 

@@ -17,6 +17,7 @@ from gpuledger.api.requests.reports import (
     MAX_OBSERVED_JOBS,
     MAX_REVOKED,
     MAX_RUNNING,
+    MAX_WARNINGS,
     GpuReport,
     HeartbeatReport,
     Inventory,
@@ -30,8 +31,6 @@ from gpuledger.api.requests.reports import (
 )
 from gpuledger.core.model.fields import MAX_GPUS_PER_NODE, ClaimId, Hash, Uuid, explain
 from gpuledger.core.model.readings import ClaimReading, Reading
-
-MAX_WARNINGS = 64
 
 S = TypeVar("S", bound=Struct)
 

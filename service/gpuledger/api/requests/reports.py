@@ -38,6 +38,7 @@ from gpuledger.core.model.readings import ClaimReading, Reading, Summary
 MAX_RUNNING = 2000  # claims in one report
 MAX_OBSERVED_JOBS = 300
 MAX_SILENCES = 64
+MAX_WARNINGS = 64
 MAX_REVOKED = 256  # the newest revocations, which witnesses remember
 
 _PER_NODE = Meta(max_length=MAX_GPUS_PER_NODE)
@@ -100,7 +101,7 @@ class Inventory(Body, frozen=True):
     attributes: Values = {}
     driver: Name | None = None
     links: Annotated[dict[Uuid, dict[Uuid, Link]], _PER_NODE] = {}
-    warnings: Annotated[tuple[Note, ...], Meta(max_length=64)] = ()
+    warnings: Annotated[tuple[Note, ...], Meta(max_length=MAX_WARNINGS)] = ()
 
     def __post_init__(self) -> None:
         cards = [gpu for gpu in self.gpus if gpu.minor is not None and not gpu.parent]

@@ -162,14 +162,12 @@ def lift_hold(state: ServiceState, command: cmd.LiftHold, now: datetime) -> list
 
 
 def end_command(state: ServiceState, command: cmd.EndCommand, now: datetime) -> list[Fact]:
-    claim = _granted(state, command.caller, command.claim)
-    require_node(command.caller, claim.node)
+    claim = _reported_on(state, command.caller, command.claim)
     return [ev.ClaimCommandEnded(claim.id, command.request.program, command.request.exit_status)]
 
 
 def note_container(state: ServiceState, command: cmd.NoteContainer, now: datetime) -> list[Fact]:
-    claim = _granted(state, command.caller, command.claim)
-    require_node(command.caller, claim.node)
+    claim = _reported_on(state, command.caller, command.claim)
     seen = container_seen(claim.id, command.request)
     return [] if seen.container == claim.container else [seen]
 
@@ -180,8 +178,7 @@ def container_seen(claim: str, report: ContainerReport) -> ev.ClaimContainerSeen
 
 def note_rendezvous(state: ServiceState, command: cmd.NoteRendezvous, now: datetime) -> list[Fact]:
     """The first choice stands, since a worker may have been given it."""
-    claim, report = _granted(state, command.caller, command.claim), command.request
-    require_node(command.caller, claim.node)
+    claim, report = _reported_on(state, command.caller, command.claim), command.request
     if claim.gang != claim.id:
         raise Conflict(f"claim {claim.id} is not the first of a gang")
     chosen = ev.ClaimRendezvous(claim.id, Rendezvous(report.host, report.port))
@@ -189,8 +186,7 @@ def note_rendezvous(state: ServiceState, command: cmd.NoteRendezvous, now: datet
 
 
 def note_incident(state: ServiceState, command: cmd.NoteIncident, now: datetime) -> list[Fact]:
-    claim, incident = _granted(state, command.caller, command.claim), command.request
-    require_node(command.caller, claim.node)
+    claim, incident = _reported_on(state, command.caller, command.claim), command.request
     if not claim.supervisor and incident.kind != "overrun":
         raise Conflict(f"claim {claim.id} is not supervised by an agent")
     if incident.kind == "stuck" and claim.stuck == incident.detail:
@@ -333,6 +329,13 @@ def _granted(state: ServiceState, caller: Caller, claim_id: str) -> Claim:
     claim = _live(state, caller, claim_id)
     if claim.state == "queued":
         raise Conflict(f"claim {claim.id} is still queued", "claim_queued")
+    return claim
+
+
+def _reported_on(state: ServiceState, caller: Caller, claim_id: str) -> Claim:
+    """A granted claim. Raises unless the caller may report for its node."""
+    claim = _granted(state, caller, claim_id)
+    require_node(caller, claim.node)
     return claim
 
 

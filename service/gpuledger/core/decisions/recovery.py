@@ -194,10 +194,11 @@ class Recovery:
 
         now, share = self._now, thousandths(running.share)
         earliest = self._vacancies.earliest(running.gpus, share)
-        began = claims.clamp(claims.plausible_time(running.reserved_at, now), earliest, now)
+        reported_start = claims.plausible_time(running.reserved_at, now)
+        began = claims.clamp(reported_start, earliest, now)
         if end := self._end_of(running):
             # A start that is recorded later than it was must not use up the task's time.
-            delay = began - claims.plausible_time(running.reserved_at, now)
+            delay = began - reported_start
             running = replace(running, expires_at=end + delay)
         assigned = self._assigned(running, began)
         self._facts += [self._reserved(running, began), assigned]

@@ -41,6 +41,11 @@ class Demand(Struct, frozen=True, omit_defaults=True, cache_hash=True):
     min_memory_mib: int | None = None
 
     @property
+    def is_share(self) -> bool:
+        """Whether it asks for a part of a GPU, by fraction or by size."""
+        return self.share_milli < WHOLE or bool(self.gpu_memory_mib)
+
+    @property
     def card_terms(self) -> Hashable:
         """All that `share_of` depends on besides `share_milli`, as a key for caches."""
         return self.models, self.exact_models, self.gpu_memory_mib, self.min_memory_mib

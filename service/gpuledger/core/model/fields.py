@@ -65,6 +65,7 @@ ReleaseReason = Literal[StopReason, AgentReason, CancelReason]
 
 
 def if_first(scheduler: Scheduler | None) -> FirstScheduler | None:
+    """The value for a field named `scheduler`: None for one that released clients do not know."""
     return "slurm" if scheduler == "slurm" else None
 
 

@@ -23,7 +23,7 @@ def guarded(state: ServiceState, waiter: Waiter, work: Work) -> Work:
     claim, notes = waiter.claim.id, state.notes
     reason = f"deciding it took over {MAX_STEPS:,} steps"
     for _ in range(MAX_STEPS):
-        if (now := state.queue.waiting.get(claim)) is None or now.set_aside:
+        if (current := state.queue.waiting.get(claim)) is None or current.set_aside:
             return
         notes.deciding = claim
         try:

@@ -41,6 +41,10 @@ class VictimSet(NamedTuple):
     victims: list[Claim]
 
 
+_Order = tuple[Cost, Cost, int]  # compares with the first three fields of a _CandidateNode
+_RankedSet = tuple[_Order, VictimSet]
+
+
 class _CandidateNode(NamedTuple):
     """An entry in the search's heap. The lowest is looked at next, and wins a tie."""
 
@@ -83,18 +87,15 @@ def still_makes_room(attempt: GrantAttempt, victim_set: VictimSet, promised: int
     name, chosen = victim_set.placement.node, {victim.id for victim in victim_set.victims}
     ending, preemptible = ending_and_preemptible(attempt, name)
     victims = [claim for claim in preemptible if claim.id in chosen]
-    placement = _placement_without(attempt, name, ending + victims, promised)
-    return placement is not None and not any(attempt.waiters_hindered_by(placement))
+    return _has_room_without(attempt, name, ending + victims, promised)
 
 
 def fits_without_victims(attempt: GrantAttempt, name: str, promised: int) -> bool:
     """Whether the demand fits now, or will once the claims that are already ending have gone."""
     if attempt.demand.node not in (None, name):
         return False
-    placement = _placement_without(
-        attempt, name, ending_and_preemptible(attempt, name)[0], promised
-    )
-    return placement is not None and not any(attempt.waiters_hindered_by(placement))
+    ending, _ = ending_and_preemptible(attempt, name)
+    return _has_room_without(attempt, name, ending, promised)
 
 
 def ending_and_preemptible(attempt: GrantAttempt, name: str) -> tuple[list[Claim], list[Claim]]:
@@ -114,8 +115,8 @@ def _search(
 ) -> Steps[tuple[list[VictimSet], list[str]]]:
     """The best victim sets, and the nodes that only a quota or a waiter ahead ruled out."""
     wanted, fitting, blocked = attempt.demand.nodes, attempt.fitting, []
-    by_model: dict[Model, list[tuple[tuple[Cost, Cost, int], VictimSet]]] = {}
-    best: list[tuple[tuple[Cost, Cost, int], VictimSet]] = []
+    by_model: dict[Model, list[_RankedSet]] = {}
+    best: list[_RankedSet] = []
     candidates = yield from _candidate_nodes(attempt, kept)
     while candidates and not (best and best[-1][0] <= candidates[0][:3]):
         yield
@@ -268,6 +269,7 @@ def _cheapest_on(attempt: GrantAttempt, name: str, promised: int) -> Steps[Victi
         return None
     # The youngest have the least work to lose.
     preemptible.sort(key=lambda claim: (_importance(claim), -claim.reserved_at.timestamp()))
+    # Spare the smallest first, and among equals the most important.
     for spared in sorted(preemptible, key=lambda claim: -claim.gpu_milli)[::-1][:MAX_TRIES]:
         if len(best.victims) > fewest:
             best = try_ending([victim for victim in best.victims if victim is not spared]) or best
@@ -288,13 +290,16 @@ def _can_preempt_on_any(
     for name in nodes:
         if attempt.demand.node in (None, name) and _least_cost(attempt, name):
             ending, preemptible = ending_and_preemptible(attempt, name)
-            placement = _placement_without(
-                attempt, name, ending + preemptible, promised.get(name, 0)
-            )
-            if placement and not any(attempt.waiters_hindered_by(placement)):
+            if _has_room_without(attempt, name, ending + preemptible, promised.get(name, 0)):
                 return True
         yield
     return False
+
+
+def _has_room_without(attempt: GrantAttempt, name: str, gone: list[Claim], promised: int) -> bool:
+    """Whether the demand would fit without these claims, and hinder no waiter ahead."""
+    placement = _placement_without(attempt, name, gone, promised)
+    return placement is not None and not any(attempt.waiters_hindered_by(placement))
 
 
 def _placement_without(
@@ -332,7 +337,6 @@ def _importance(claim: Claim) -> tuple[bool, int]:
     return not claim.borrowed, claim.priority
 
 
-def _costs(
-    same_model: list[tuple[tuple[Cost, Cost, int], VictimSet]],
-) -> tuple[int, tuple[Cost, Cost, int]]:
+def _costs(same_model: list[_RankedSet]) -> tuple[int, _Order]:
+    """Compares a gang's choices: by the claims that end in all, then by the costliest node."""
     return sum(victim_set.cost[0] for _, victim_set in same_model), same_model[-1][0]

@@ -80,7 +80,7 @@ def apply(state: State, event: Event) -> Claim | None:
         case ev.SessionEnded() if fact.session in state.sessions.by_id:
             state.sessions.end(fact.session, event.actor)
         case ev.SessionEnded():
-            _end_session(state, fact)
+            _void_cookie(state, fact)
         case ev.QuotaSet():
             state.set_quota((fact.scope, fact.name), fact.quota)
         case ev.ProjectChanged():
@@ -314,7 +314,8 @@ def _add_break(state: State, new: Break) -> None:
         state.breaks[0] = replace(next_oldest, tokens_to_review=tokens)
 
 
-def _end_session(state: State, fact: ev.SessionEnded) -> None:
+def _void_cookie(state: State, fact: ev.SessionEnded) -> None:
+    """A sign-in with a token has no `Session`, so its end is kept until its cookie runs out."""
     ended = state.ended_sessions
     ended[fact.session] = fact.expires_at
     while ended and ended[oldest := next(iter(ended))] <= state.time:

@@ -3,6 +3,7 @@
 from datetime import datetime
 
 from gpuledger.core.model.claim import Claim
+from gpuledger.core.state.sparse import drop_member
 
 
 class Expiries:
@@ -15,10 +16,7 @@ class Expiries:
 
     def remove(self, claim: Claim) -> None:
         if end := _end_of(claim):
-            claims = self._by_minute[minute := _minute(end)]
-            del claims[claim.id]
-            if not claims:
-                del self._by_minute[minute]
+            drop_member(self._by_minute, _minute(end), claim.id)
 
     def near(self, now: datetime) -> list[str]:
         """The ids of the claims that have expired, or will within this minute."""

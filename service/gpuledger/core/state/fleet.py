@@ -31,9 +31,7 @@ class Fleet:
         self.nodes_by_gpu: dict[str, dict[str, Gpu]] = {}  # UUID -> the nodes that report it
         self.on_node: dict[str, dict[str, None]] = {}
         self._booked: dict[str, Booked] = {}  # by node
-        self._claims_on_slices: dict[
-            str, dict[str, None]
-        ] = {}  # UUID -> the claims on its MIG slices
+        self._claims_on_slices: dict[str, dict[str, None]] = {}  # by the UUID of their card
         self._holds_on: dict[str, dict[tuple[str, str], Hold]] = {}  # by UUID
         self._holds_by_node: dict[str, dict[str, Hold]] = {}
 

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from gpuledger.core.model.attempt import AttemptId, Ending
 from gpuledger.core.model.job import JobSpec, Member, Stop, Tally
+from gpuledger.core.state.sparse import add_count, drop_member
 
 
 class Attempt(Struct, frozen=True):
@@ -95,28 +96,22 @@ class Jobs:
 
     def add(self, job: Job) -> None:
         self.live[job.id] = self.by_name.setdefault(job.spec.task, {})[job.spec.owner] = job
-        self.counts[job.spec.owner] += 1
+        add_count(self.counts, job.spec.owner, 1)
         if job.after:
             self.dependents.setdefault(job.after, {})[job.id] = job
         if job.wakes_at:
             self.timed[job.id] = job
 
     def remove(self, job: Job) -> None:
-        task, owner = job.spec.task, job.spec.owner
-        del self.live[job.id], self.by_name[task][owner]
-        if not self.by_name[task]:
-            del self.by_name[task]
-        self.counts[owner] -= 1
-        if not self.counts[owner]:
-            del self.counts[owner]
+        del self.live[job.id]
+        drop_member(self.by_name, job.spec.task, job.spec.owner)
+        add_count(self.counts, job.spec.owner, -1)
         self.timed.pop(job.id, None)
         self.end_dependency(job)
 
     def end_dependency(self, job: Job) -> None:
         if job.after:
-            del self.dependents[job.after][job.id]
-            if not self.dependents[job.after]:
-                del self.dependents[job.after]
+            drop_member(self.dependents, job.after, job.id)
         job.after = None
 
     def named(self, task: str, owner: str) -> Job | None:

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from gpuledger.core.model.claim import Claim
 from gpuledger.core.model.demand import Demand
 from gpuledger.core.state.fair_share import FairShare
+from gpuledger.core.state.sparse import drop_member
 
 Line = tuple[str, Demand]
 
@@ -58,9 +59,7 @@ class Queue:
 
     def remove(self, claim: str) -> Waiter:
         waiter = self.waiting.pop(claim)
-        del self.lines[waiter.line][claim]
-        if not self.lines[waiter.line]:
-            del self.lines[waiter.line]
+        drop_member(self.lines, waiter.line, claim)
         if not self.waiting:
             self._last_served.clear()
         return waiter

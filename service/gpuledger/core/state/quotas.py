@@ -68,17 +68,19 @@ class Quotas:
             if preemptible
         ]
 
-    def budget_milli(self, account: Account) -> int | None:
+    def in_force(self, account: Account) -> Quota | None:
+        """The account's own quota, with what it leaves out filled in from the default one."""
         own, default = self.given.get(account), self.given.get((account[0], DEFAULT))
-        if own and own.budget_milli is not None:
-            return own.budget_milli
-        return default.budget_milli if default else None
+        return _with_defaults(own, default) if own and default else own or default
+
+    def budget_milli(self, account: Account) -> int | None:
+        quota = self.in_force(account)
+        return quota.budget_milli if quota else None
 
     def over(self, owner: str, project: str | None) -> Iterator[tuple[Account, Quota]]:
         """The quotas that apply to a claim of this owner and project, with defaults filled in."""
         for account in accounts_of(owner, project) if self.given else ():
-            own, default = self.given.get(account), self.given.get((account[0], DEFAULT))
-            if quota := _with_defaults(own, default) if own and default else own or default:
+            if quota := self.in_force(account):
                 yield account, quota
 
     def ceilings(self, owner: str, project: str | None, preemptible: bool) -> list[Ceiling]:

@@ -8,10 +8,8 @@ from msgspec import Struct
 
 from gpuledger.core.model.resources import Resource
 
-FIRST_UPDATE, UPDATE_INTERVAL = (
-    4,
-    4096,
-)  # updates come after 4, 16, 64... grants, then every 4,096
+# Updates come after 4, 16, 64... grants, and then every 4,096.
+FIRST_UPDATE, UPDATE_INTERVAL = 4, 4096
 MAX_SHAPES = 256
 # Amounts are rounded to this many bits. More bits tell nodes apart better, but make more classes.
 CPU_BITS, MEM_BITS = 5, 3

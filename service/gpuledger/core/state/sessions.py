@@ -7,6 +7,7 @@ from itertools import islice, takewhile
 from msgspec.structs import replace
 
 from gpuledger.core.model.session import Identity, Session
+from gpuledger.core.state.sparse import drop_member
 
 FORGOTTEN_AT_ONCE = 100
 
@@ -40,7 +41,5 @@ class Sessions:
 
     def _forget(self, sessions: Iterable[Session]) -> None:
         for session in sessions:
-            namesakes = self._by_name[session.grant.name]
-            del self.by_id[session.id], namesakes[session.id]
-            if not namesakes:
-                del self._by_name[session.grant.name]
+            del self.by_id[session.id]
+            drop_member(self._by_name, session.grant.name, session.id)

@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Iterable
 from datetime import datetime
-from typing import TypeVar
 
 from gpuledger.api.requests.reports import MAX_REVOKED
 from gpuledger.core.model.access import Token
@@ -24,16 +23,13 @@ from gpuledger.core.state.queue import Queue, Waiter
 from gpuledger.core.state.quotas import Quotas
 from gpuledger.core.state.request_mix import Mix
 from gpuledger.core.state.sessions import Sessions
+from gpuledger.core.state.sparse import add_count, drop_member
 from gpuledger.core.state.spending import Spending
 from gpuledger.core.state.vacancies import Vacancies
 
-K = TypeVar("K")
-M = TypeVar("M")
-V = TypeVar("V")
-
 
 class State(Fleet):
-    """Records are replaced, never edited, and only through the methods below."""
+    """Records other than a `Job` are replaced, never edited. The methods keep indexes in step."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -112,7 +108,7 @@ class State(Fleet):
     def add_waiter(self, waiter: Waiter) -> None:
         self.queue.add(waiter)
         self._join_task(waiter.claim)
-        _add(self.waiter_counts, waiter.claim.owner, 1)
+        add_count(self.waiter_counts, waiter.claim.owner, 1)
         self.set_aside_count += bool(waiter.set_aside)
 
     def promote_waiter(self, claim: Claim) -> None:
@@ -126,7 +122,7 @@ class State(Fleet):
     def remove_waiter(self, claim: str) -> Waiter:
         waiter = self.queue.remove(claim)
         self._leave_task(waiter.claim)
-        _add(self.waiter_counts, waiter.claim.owner, -1)
+        add_count(self.waiter_counts, waiter.claim.owner, -1)
         self.set_aside_count -= bool(waiter.set_aside)
         return waiter
 
@@ -146,16 +142,16 @@ class State(Fleet):
 
     def remove_claim(self, claim: Claim) -> None:
         self.expiries.remove(self.claims.pop(claim.id))
-        _drop(self.on_node, claim.node, claim.id)
+        drop_member(self.on_node, claim.node, claim.id)
         self._leave_task(claim)
         self._count(claim, -1)
         if claim.preemptible:
-            _drop(self.preemptible, claim.node, claim.id)
+            drop_member(self.preemptible, claim.node, claim.id)
             self._unindex_preemptible(claim)
         for gpu in claim.gpus:
-            _drop(self.holders, gpu.uuid, claim.id)
+            drop_member(self.holders, gpu.uuid, claim.id)
         for parent in claim.parents:
-            _drop(self._claims_on_slices, parent, claim.id)
+            drop_member(self._claims_on_slices, parent, claim.id)
 
     def replace_claim(self, claim: Claim) -> None:
         old, self.claims[claim.id] = self.claims[claim.id], claim
@@ -186,10 +182,10 @@ class State(Fleet):
 
     def remove_hold(self, claim: str, node: str) -> None:
         hold = self.holds[claim][node]
-        _drop(self.holds, claim, node)
-        _drop(self._holds_by_node, node, claim)
+        drop_member(self.holds, claim, node)
+        drop_member(self._holds_by_node, node, claim)
         for uuid in hold.gpus:
-            _drop(self._holds_on, uuid, (claim, node))
+            drop_member(self._holds_on, uuid, (claim, node))
 
     def set_quota(self, account: Account, quota: Quota | None) -> None:
         if quota:
@@ -242,11 +238,11 @@ class State(Fleet):
 
     def _join_task(self, claim: Claim) -> None:
         self.in_task.setdefault(claim.task, {})[claim.id] = claim.worker
-        _add(self.claim_counts, claim.owner, 1)
+        add_count(self.claim_counts, claim.owner, 1)
 
     def _leave_task(self, claim: Claim) -> None:
-        _drop(self.in_task, claim.task, claim.id)
-        _add(self.claim_counts, claim.owner, -1)
+        drop_member(self.in_task, claim.task, claim.id)
+        add_count(self.claim_counts, claim.owner, -1)
 
     def _count(self, claim: Claim, sign: int) -> None:
         self.quotas.count(claim, sign)
@@ -261,16 +257,16 @@ class State(Fleet):
             self.victims.setdefault(claim.yields_to, {})[claim.id] = claim.node
 
     def _unindex_preemptible(self, claim: Claim) -> None:
-        _add(self.preemptible_kinds, (claim.borrowed, claim.priority), -1)
+        add_count(self.preemptible_kinds, (claim.borrowed, claim.priority), -1)
         for account in () if claim.borrowed else accounts_of(claim.owner, claim.project):
-            _drop(self.preemptible_within, account, claim.id)
+            drop_member(self.preemptible_within, account, claim.id)
         if claim.yields_to:
-            _drop(self.victims, claim.yields_to, claim.id)
+            drop_member(self.victims, claim.yields_to, claim.id)
 
     def _count_sizes(self, node: str, sign: int) -> None:
         for model, (cards, memory_mib) in self.sizes[node].items():
-            _add(self.supply, model, sign * cards)
-            _add(self.node_sizes, (model, cards, memory_mib), sign)
+            add_count(self.supply, model, sign * cards)
+            add_count(self.node_sizes, (model, cards, memory_mib), sign)
 
     def _unindex(self, name: str) -> None:
         if old := self.nodes.get(name):
@@ -279,18 +275,4 @@ class State(Fleet):
             self.mixed_nodes.pop(name, None)
             self.one_process_nodes.pop(name, None)
             for gpu in old.gpus:
-                _drop(self.nodes_by_gpu, gpu.uuid, name)
-
-
-def _add(counter: Counter[K], key: K, amount: int) -> None:
-    """Drop a count of zero, or there would be an entry for every key that was ever seen."""
-    counter[key] += amount
-    if not counter[key]:
-        del counter[key]
-
-
-def _drop(index: dict[K, dict[M, V]], key: K, member: M) -> None:
-    members = index[key]
-    del members[member]
-    if not members:
-        del index[key]
+                drop_member(self.nodes_by_gpu, gpu.uuid, name)

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from gpuledger.core.model.claim import Claim
 from gpuledger.core.model.demand import Demand
-from gpuledger.core.model.fields import EPOCH, WHOLE
+from gpuledger.core.model.fields import EPOCH
 from gpuledger.core.model.quota import Account, accounts_of
 from gpuledger.core.state.queue import Queue, Waiter
 
@@ -202,10 +202,8 @@ class OrderedQueue(Queue):
 def _gpu_need(demand: Demand) -> GpuNeed:
     if demand.uuids or not demand.count:  # a named GPU may be one that others are not offered
         return GpuNeed(0, False, ())
-    is_part = demand.share_milli < WHOLE or demand.gpu_memory_mib
-    return GpuNeed(
-        0 if is_part else 1 if demand.mixed_models else demand.count, True, demand.models
-    )
+    whole = 0 if demand.is_share else 1 if demand.mixed_models else demand.count
+    return GpuNeed(whole, True, demand.models)
 
 
 def _next(ranks: list[Rank], after: Rank | None) -> Rank | None:

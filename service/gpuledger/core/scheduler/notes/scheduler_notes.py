@@ -18,6 +18,7 @@ from gpuledger.core.model.quota import Account
 from gpuledger.core.scheduler.notes.queue_order import OrderedQueue, Rank
 from gpuledger.core.scheduler.notes.quota_waits import QuotaWaits
 from gpuledger.core.state.queue import Line, Waiter
+from gpuledger.core.state.sparse import drop_member
 from gpuledger.core.steps import Steps, chunks
 
 LINES_PER_NODE = 16  # that can keep one node, each with a different `need_of`
@@ -264,11 +265,9 @@ class SchedulerNotes:
             self.note_change([node])
 
     def _stop_keeping(self, line: Line, node: str) -> None:
-        if node in (nodes := self._kept_in_force.get(line, {})):
-            del nodes[node]
+        if node in self._kept_in_force.get(line, ()):
+            drop_member(self._kept_in_force, line, node)
             self._lines_keeping[node].remove(line)
-            if not nodes:
-                del self._kept_in_force[line]
 
     def _open_offer(self) -> Offer:
         """The offer that collects new room. It restarts, so the queue's front is asked first."""

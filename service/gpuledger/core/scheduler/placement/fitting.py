@@ -296,7 +296,7 @@ class Fitting:
     def _nodes_with_room(self) -> int:
         """An upper bound, so that a gang that cannot start need not try every node."""
         demand, index = self.demand, self.state.free_index()
-        least = 0 if demand.share_milli < WHOLE or demand.gpu_memory_mib else demand.count
+        least = 0 if demand.is_share else demand.count
         classes = (alike for whole, alike in index.classes.items() if whole >= least)
         return sum(len(nodes) for alike in classes for nodes in alike.values())
 

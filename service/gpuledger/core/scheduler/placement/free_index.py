@@ -10,6 +10,7 @@ from gpuledger.core.model.fields import WHOLE
 from gpuledger.core.model.model_names import Model
 from gpuledger.core.model.node import Gpu
 from gpuledger.core.state.request_mix import CPU_BITS, MEM_BITS, rounded
+from gpuledger.core.state.sparse import drop_member
 
 FreeGpu = tuple[Gpu, int]  # a GPU, and how many thousandths of it are free
 Kind = tuple[Model, int | None]  # a model, with its memory in MiB
@@ -98,9 +99,6 @@ _NOTHING = FreeNode([], {}, {})
 def _remove_node(
     index: dict[_Outer, dict[_Inner, dict[str, None]]], outer: _Outer, inner: _Inner, node: str
 ) -> None:
-    group = index[outer]
-    del group[inner][node]
-    if not group[inner]:
-        del group[inner]
-        if not group:
-            del index[outer]
+    drop_member(index[outer], inner, node)
+    if not index[outer]:
+        del index[outer]

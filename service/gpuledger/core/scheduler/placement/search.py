@@ -32,8 +32,8 @@ _MIG_SLICE_COST = 1e12  # a penalty: a MIG slice is taken only if no whole card 
 
 
 class Search:
-    def __init__(self, mix: Mix, supply: Counter[Model], policy: str = "least-waste") -> None:
-        self.policy = policy
+    def __init__(self, mix: Mix, supply: Counter[Model]) -> None:
+        self.policy = "least-waste"  # a key of POLICIES
         self._mix, self._supply = mix, supply
         self._basis: object = None
 
@@ -47,7 +47,7 @@ class Search:
         if self._refresh():
             yield None
         shape = shape_of(demand.count, demand.share_milli, demand.resources, demand.models)
-        if demand.share_milli < WHOLE or demand.gpu_memory_mib:
+        if demand.is_share:
             yield from self._parts(index, demand, shape, may_have, skips)
         costs = self._costs(demand, shape, WHOLE)
         classes = [
