@@ -174,7 +174,7 @@ class Ledger:
 
 def resumed(saved, head):
     """A replay that starts from a snapshot, as a restarted service's does."""
-    state = snapshot.restore(saved, ServiceState())
+    finish(snapshot.restore_in_steps(saved, state := ServiceState()))
     state.notes.reset()
     return Fold(state, head)
 

@@ -92,8 +92,9 @@ Examples:
   gpuledger who gpu-07:3 --at "yesterday 02:14"
 
 \b
-Exit codes: 0 done, 1 failed or refused, 2 bad usage. `run` and `docker run`
-exit as their command does, or with 125 if gpuledger could not start it.
+Exit codes: 0 done, 1 failed or refused, 2 bad usage. `run`, `docker run` and
+`podman run` exit as their command does, or with 125 if gpuledger could not
+start it. `wait` exits as the job did, or with 124 at its timeout.
 """
 
 

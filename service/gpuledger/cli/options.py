@@ -138,7 +138,8 @@ zone = setting(
     default=_local_zone,
     help="Read and show times in this zone, such as Europe/Berlin, instead of the local one.",
 )
-ledger_zone = setting(
+# Not from GPULEDGER_TZ, which is one person's choice for showing times: a month closes for good.
+ledger_zone = click.option(
     "--tz",
     metavar="ZONE",
     type=parsed_by(lambda name: parse_zone(name).key),
@@ -238,7 +239,7 @@ visible_devices = click.option(
 data_dir = setting(
     "--data-dir",
     metavar="DIR",
-    type=click.Path(file_okay=False, path_type=Path),
+    type=click.Path(file_okay=False, readable=False, path_type=Path),  # not every command reads it
     default=paths.default_data_dir,
     help="Holds the SQLite ledger, the admin token and the agent's journal.  "
     "[default: /var/lib/gpuledger, or ~/.local/state/gpuledger without root]",

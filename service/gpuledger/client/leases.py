@@ -112,9 +112,11 @@ class LeaseFlows:
         return ended.claims
 
     def reserve_many(self, many: Iterable[Terms]) -> Flow[list[ClaimView | Refused]]:
-        requests = [asdict(request_of({"wait": False, **terms})) for terms in many]
-        items = [BatchClaim(**each, idempotency_key=secrets.token_hex(16)) for each in requests]
-        return self._in_batches([Batch(reserve=tuple(some)) for some in chunks(items, BATCH_SIZE)])
+        items = list(map(_batch_claim, many))
+        valid = (item for item in items if isinstance(item, BatchClaim))
+        batches = [Batch(reserve=tuple(some)) for some in chunks(valid, BATCH_SIZE)]
+        answers = iter((yield from self._in_batches(batches)))
+        return [item if isinstance(item, Refused) else next(answers) for item in items]
 
     def release_many(self, claims: Iterable[str]) -> Flow[list[ClaimView | Refused]]:
         return self._in_batches([Batch(release=tuple(some)) for some in chunks(claims, BATCH_SIZE)])
@@ -199,6 +201,15 @@ class LeaseFlows:
 
     def _send(self, call: Call, deadline: float = inf) -> Flow[Any]:
         return retry(call, backoff(min(deadline, monotonic() + self._patience)))
+
+
+def _batch_claim(terms: Terms) -> BatchClaim | Refused:
+    """An invalid item fails alone, as it would at the service."""
+    try:
+        request = request_of({"wait": False, **terms})
+    except (TypeError, ValueError) as error:
+        return Refused(Problem.of(422, "invalid", str(error)))
+    return BatchClaim(**asdict(request), idempotency_key=secrets.token_hex(16))
 
 
 def request_of(terms: Terms) -> ClaimRequest:

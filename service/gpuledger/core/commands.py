@@ -146,8 +146,9 @@ class Abandon(Command, frozen=True):
 
 
 class CheckIdle(Command, frozen=True):
-    node: str
-    claims: list[str] | None = None  # the claims to check; None is all on the node
+    """Warn or end a claim, if its readings show it idle for longer than its quota allows."""
+
+    claim: str
 
 
 class SetQuota(Command, frozen=True):

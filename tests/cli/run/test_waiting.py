@@ -76,3 +76,9 @@ def test_a_gang_is_one_task_that_run_joins_on_each_node(machine):
     assert {(w["node"], w["state"]) for w in workers} == {("n1", "assigned"), ("n2", "reserved")}
     machine.as_admin("release", task, "--wait")
     machine.as_admin("node", "remove", "n2")
+
+
+def test_a_timeout_of_zero_gives_up_at_once(machine):
+    machine.cli("reserve", "--gpus", "4", "--for", "1h")
+    assert "gave up" in machine.cli("run", "--timeout", "0s", "true", status=125).stderr
+    assert not waiting(machine)

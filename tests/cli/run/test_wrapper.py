@@ -48,6 +48,7 @@ def test_the_programs_name_and_exit_status_are_stored_and_its_arguments_are_not(
     ("words", "status", "reason"),
     [
         (["no-such-program"], 127, "not found"),
+        ([""], 127, "not found"),
         (["/etc/passwd"], 126, "denied"),
         (["--gpus", "5", "true"], 125, "can never fit"),
         (["--claim", "0" * 16, "true"], 125, "no claim"),

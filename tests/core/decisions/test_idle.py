@@ -19,7 +19,8 @@ def ledger():
 def hear(ledger, after, idle, age=0):
     ledger.wait(seconds=after)
     ledger.state.readings.take("n1", [], [ClaimReading(ledger.claim.id, age, idle_seconds=idle)])
-    return [type(fact).__name__ for fact in ledger.do(cmd.CheckIdle(SYSTEM, "n1"))]
+    checks = [cmd.CheckIdle(SYSTEM, claim.id) for claim in ledger.state.claims_on("n1")]
+    return [type(fact).__name__ for each in checks for fact in ledger.do(each)]
 
 
 def test_nothing_is_taken_back_unless_a_quota_says_so(ledger):

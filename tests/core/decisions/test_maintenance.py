@@ -5,6 +5,7 @@ from gpuledger.api.requests.admin import CordonRequest
 from gpuledger.core import commands as cmd
 from gpuledger.core.state import snapshot
 from gpuledger.core.state.state import State
+from gpuledger.core.steps import finish
 from tests.support.ledger import ADMIN, Ledger, cards
 
 
@@ -35,7 +36,8 @@ def test_a_gpus_cordon_goes_with_the_card_and_is_in_the_snapshot(ledger):
     ledger.node("n1", cards("GPU-aa"))
     ledger.node("n2", cards("GPU-ab"))
     assert ledger.gpus("n2")[0].reason == "cordoned: fan"
-    assert snapshot.restore(snapshot.take(ledger.state), State()).gpu_cordons == {"GPU-ab": "fan"}
+    finish(snapshot.restore_in_steps(snapshot.take(ledger.state), restored := State()))
+    assert restored.gpu_cordons == {"GPU-ab": "fan"}
     cordon(ledger, "n2:0", on=False)
     assert ledger.reserve(gpus=1, node="n2")
 

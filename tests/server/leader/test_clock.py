@@ -233,6 +233,21 @@ async def test_a_log_that_is_ahead_keeps_time_until_an_admin_sets_it_back(log_ah
         assert await ledger_time(api) == 3 * HOUR
 
 
+async def test_setting_the_clock_back_corrects_the_times_of_jobs(log_ahead, monkeypatch):
+    monkeypatch.setattr(LedgerClock, "read_database_clock", lambda *_: no_clock())
+    async with Api(log_ahead[0], clock=LedgerClock(FakeMachine(elapsed=HOUR))) as api:
+        await api.report("n2", takes_jobs=True)
+        job = await api.job("alice", node="n2")
+        attempt = next(claim for claim in await api.holding() if claim["attempt"])
+        await api.act(attempt, "assign", {"supervisor": "s", "enforcement": "none"}, as_agent=True)
+        await api.act(attempt, "release", {"cause": "exited", "exit_status": 0}, as_agent=True)
+        await api.ok("POST", "/v1/clock/set-back", {"reason": "r"})
+        job = await api.get(f"/v1/jobs/{job['id']}")
+        (member,) = (await api.get(f"/v1/jobs/{job['id']}/members"))["members"]
+    times = job["submitted_at"], job["ended_at"], member["started_at"], member["ended_at"]
+    assert list(map(since_t0, times)) == [HOUR] * 4
+
+
 async def test_an_agent_does_not_bring_back_an_end_from_the_wrong_clock(log_ahead, monkeypatch):
     monkeypatch.setattr(LedgerClock, "read_database_clock", lambda *_: no_clock())
     url, _, _, late = log_ahead

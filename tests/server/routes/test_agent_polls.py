@@ -11,7 +11,7 @@ from gpuledger.core.model.attempt import AttemptId
 from gpuledger.server.leader import long_polls
 from gpuledger.server.routes import agents
 from tests.support.api import eventually
-from tests.support.ledger import job_request, running
+from tests.support.ledger import T0, job_request, running
 
 LONG = 300  # past the test's own timeout
 
@@ -120,11 +120,11 @@ async def test_a_poll_without_readings_does_not_end_a_claim_that_was_idle_before
 
 
 async def test_a_lost_job_that_is_submitted_again_changes_its_running_claim(quick_api):
-    job = job_request("a" * 16)
-    lost = running("f" * 16, attempt=AttemptId(job.id, None, 1), task=job.claim.task or job.id)
+    job, attempt = job_request("a" * 16, task="lost"), AttemptId("a" * 16, None, 1)
+    lost = running("f" * 16, ["GPU-n1-0"], T0, attempt=attempt, transient=True)
     await quick_api.report(takes_jobs=True, claims=[lost])
     before = await poll(quick_api)
-    as_owner = {NODE_HEADER: "n1", USER_HEADER: lost.owner}
+    as_owner = {NODE_HEADER: "n1", USER_HEADER: lost["owner"]}
     await quick_api.ok("POST", "/v1/jobs", job, headers=as_owner)
     after = await poll(quick_api, after=before["position"])
     assert [bool(each["claims"][0]["job_file"]) for each in (before, after)] == [False, True]

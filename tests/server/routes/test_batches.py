@@ -78,3 +78,12 @@ async def test_the_python_client_reserves_and_releases_many(quick_api):
         released = await client.release_many(claim.id for claim in granted)
     assert [claim.id for claim in released] == [claim.id for claim in granted]
     assert await quick_api.holding() == []
+
+
+async def test_an_invalid_item_of_many_fails_alone(quick_api):
+    await quick_api.node()
+    async with gpuledger.AsyncClient(quick_api.url, ADMIN_TOKEN) as client:
+        many = [{"gpsu": 1}, {"task": "a"}, {"gpus": -1}, {"task": "b"}]
+        misspelt, first, negative, second = await client.reserve_many(many)
+    assert (first.task, second.task, misspelt.code, negative.status) == ("a", "b", "invalid", 422)
+    assert "gpsu" in str(misspelt)

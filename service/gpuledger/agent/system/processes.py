@@ -13,6 +13,7 @@ from time import CLOCK_BOOTTIME, clock_gettime, monotonic
 from msgspec import Struct
 
 from gpuledger.agent.system import kernel_files, pidfds
+from gpuledger.agent.system.text import printable
 
 _GONE = (FileNotFoundError, ProcessLookupError)
 # Indexes of the fields of /proc/PID/stat, counted from after the program's name.
@@ -51,7 +52,7 @@ class Process(Struct, frozen=True):
         """The program's name, made printable since a process can set any bytes. None if gone."""
         with suppress(*_GONE):
             raw = kernel_files.read(f"/proc/{self.pid}/comm").removesuffix(b"\n")
-            return "".join(c if c.isprintable() else "?" for c in raw.decode(errors="replace"))
+            return printable(raw.decode(errors="replace"), "?")
         return None
 
     def uid(self) -> int | None:

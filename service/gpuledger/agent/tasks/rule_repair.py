@@ -10,6 +10,7 @@ from gpuledger.agent.tasks.supervisor import Supervisor
 from gpuledger.agent.tasks.task import Task
 
 INTERVALS_BETWEEN_CHECKS = 2
+RAISE_AGAIN_SECONDS = 1
 
 logger = logging.getLogger(__name__)
 
@@ -17,11 +18,22 @@ logger = logging.getLogger(__name__)
 async def raise_fences(fences: Sequence[Fence], hardware: Hardware, synced: asyncio.Event) -> None:
     """Waits until `run` works, or an agent with a wrong token would lock everyone out."""
     await synced.wait()
-    for fence in fences:
-        fence.cancel_lift()
-        fence.enforce(hardware.rules())
-        logger.info("fenced", extra={"cgroup": fence.directory})
+    await asyncio.gather(*(_raise(fence, hardware) for fence in fences))
     await asyncio.Event().wait()
+
+
+async def _raise(fence: Fence, hardware: Hardware) -> None:
+    """Tries until it works, since the fence's cgroup may be gone for a while."""
+    while True:
+        try:
+            fence.cancel_lift()
+            fence.enforce(hardware.rules())
+        except OSError as error:
+            logger.error("cannot raise a fence", extra={"cgroup": fence.directory, "reason": error})
+            await asyncio.sleep(RAISE_AGAIN_SECONDS)
+        else:
+            logger.info("fenced", extra={"cgroup": fence.directory})
+            return
 
 
 async def keep_repairing_rules(

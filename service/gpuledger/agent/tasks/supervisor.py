@@ -54,7 +54,8 @@ class Supervisor:
         self.leases: list[ClaimView] = []  # claims on this node that no agent has assigned
         self.changed = asyncio.Event()  # a task or a lease has begun
         self._context = context
-        self._journal, self._service, self._hardware, *_, self._notes = context
+        self._journal, self._service = context.journal, context.service
+        self._hardware, self._notes = context.hardware, context.exit_notes
         self._root = root
         self.warm_up = WarmUp(root)
         self._boot_id = processes.boot_id()

@@ -69,9 +69,8 @@ class Task:
     def __init__(self, record: TaskRecord, context: TaskContext) -> None:
         self.record = record
         self.id = record.claim.id
-        self._journal, self._service, self._hardware, self._grace, self._kinds, self._notes = (
-            context
-        )
+        self._journal, self._hardware = context.journal, context.hardware
+        self._grace, self._kinds, self._notes = context.grace, context.workloads, context.exit_notes
         self._workloads: list[RunningWorkload] = []
         self._workload_of: dict[Workload, RunningWorkload] = {}
         self._workload_added = asyncio.Event()
@@ -89,7 +88,7 @@ class Task:
         self._service_warning: str | None = None
         self.stopping = asyncio.Event()
         self.released_in_log = asyncio.Event()  # so the task ends as soon as it is empty
-        self.reports = TaskReports(record, self._service, self.update)
+        self.reports = TaskReports(record, context.service, self.update)
         # Commands whose `run` has yet to report their exit status.
         self._awaited = {command.name for command in record.commands() if command.is_alive()}
         self._exit_reported = asyncio.Event()

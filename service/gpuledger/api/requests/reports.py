@@ -42,7 +42,7 @@ MAX_WARNINGS = 64
 MAX_REVOKED = 256  # the newest revocations, which witnesses remember
 
 _PER_NODE = Meta(max_length=MAX_GPUS_PER_NODE)
-Link = Annotated[str, Meta(pattern="^[A-Z0-9]{1,8}$")]
+Link = Annotated[str, Meta(pattern="^[A-Z0-9]{1,8}$(?!\n)")]
 
 
 class IncidentReport(Body, frozen=True):

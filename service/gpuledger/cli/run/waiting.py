@@ -35,7 +35,7 @@ def until_granted(client: Client, claim: ClaimView, timeout: float | None, say: 
     if claim.state != "queued":
         return claim
     with _cancelled_on_failure(client, claim.id):
-        claim = _wait(client, claim, timeout or inf, say)
+        claim = _wait(client, claim, inf if timeout is None else timeout, say)
     if claim.state not in ("reserved", "assigned"):
         message = f"claim {claim.id} ended while it waited ({flows.end_reason(claim)})"
         raise Conflict(message, "claim_released")

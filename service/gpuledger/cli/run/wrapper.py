@@ -128,6 +128,8 @@ def exec_in_claim(
         for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
             signal.signal(ignored_by_python, signal.SIG_DFL)
         words = list(command(started))
+        if not words[0]:  # such as an unset "$CMD"
+            raise FileNotFoundError(errno.ENOENT, "")
         os.execvpe(words[0], words, _environment(inherited, started))
     except Failed as error:
         say(str(error))

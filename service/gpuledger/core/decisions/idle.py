@@ -14,9 +14,8 @@ NOTICE_SECONDS = 600  # from the warning to the end, or the idle limit if that i
 
 
 def check(state: ServiceState, command: cmd.CheckIdle, now: datetime) -> list[Fact]:
-    ids = state.on_node.get(command.node, ()) if command.claims is None else command.claims
-    found = filter(None, map(state.claims.get, ids))
-    return [fact for claim in found for fact in _check(state, claim, now)]
+    claim = state.claims.get(command.claim)
+    return _check(state, claim, now) if claim else []
 
 
 def passed_limit(state: ServiceState, claim: Claim) -> float | None:

@@ -54,6 +54,8 @@ def _violation(state: State, event: Event) -> str | None:
             return f"node {fact.node} still has claims"
         case ev.HoldLifted() if not state.hold(fact.claim, fact.node):
             return f"claim {fact.claim} has no hold"
+        case ev.IdentityForgotten() if fact.name not in state.sessions.identities:
+            return f"no identity is known as {fact.name}"
         case ev.ClockStepped() | ev.ClockSetBack() if not 0 < fact.seconds < MAX_STEP_SECONDS:
             return f"it moves the clock by {fact.seconds} seconds"
     return None

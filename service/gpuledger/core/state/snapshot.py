@@ -1,7 +1,6 @@
 """The state as one value, so that a restart need not replay the whole log."""
 
 from datetime import datetime
-from typing import TypeVar
 
 from msgspec import Struct
 
@@ -22,14 +21,12 @@ from gpuledger.core.state.request_mix import SavedMix
 from gpuledger.core.state.spending import Meter, SavedSpending, Spending
 from gpuledger.core.state.state import State
 from gpuledger.core.state.vacancies import Vacancies
-from gpuledger.core.steps import Steps, chunks, finish
+from gpuledger.core.steps import Steps, chunks
 
 VERSION = 11  # raise it when a record or `apply` changes: older snapshots are then ignored
 MIN_INTERVAL = 10_000
 PACKED_PER_RECORD = 8  # this many packed records take the space of one claim
 METERS_IN_A_STEP = 500
-
-S = TypeVar("S", bound=State)
 
 
 class Snapshot(Struct, frozen=True):
@@ -106,11 +103,6 @@ def take(state: State) -> Snapshot:
         resting_meters=state.spending.resting.saved(),
         billing=state.billing,
     )
-
-
-def restore(snapshot: Snapshot, state: S) -> S:
-    finish(restore_in_steps(snapshot, state))
-    return state
 
 
 def restore_in_steps(snapshot: Snapshot, state: State) -> Steps[None]:

@@ -142,7 +142,7 @@ async def _check_idle(call: Call, node: str) -> None:
     """One decision for each idle claim, since each decision may have to check a whole gang."""
     async for claim in call.term.timers.pace(call.state.claims_on(node)):
         if idle.passed_limit(call.state, claim):
-            call.submit(cmd.CheckIdle(SYSTEM, node, [claim.id]))
+            call.submit(cmd.CheckIdle(SYSTEM, claim.id))
 
 
 async def _take_report(call: Call, node: str, report: Report) -> None:

@@ -5,7 +5,7 @@ from zoneinfo import ZoneInfo
 from gpuledger.api.forms.times import show_duration
 from gpuledger.api.views.claims import ClaimView
 from gpuledger.api.views.fleet import Fleet
-from gpuledger.cli.output.formatting import gap_warnings, gpu_name, show_readings
+from gpuledger.cli.output.formatting import gap_warnings, gpu_name, show_readings, task_name
 from gpuledger.cli.output.printing import Csv, count, print_json, print_table, print_warnings, say
 from gpuledger.core.model.readings import FRESH_SECONDS
 
@@ -41,7 +41,7 @@ def _row(claim: ClaimView) -> list[str | None]:
     return [
         claim.id,
         claim.owner,
-        claim.task if claim.task != claim.id else None,
+        task_name(claim) if claim.task != claim.id else None,
         gpu_name(claim.node, *(gpu.index for gpu in claim.gpus)),
         show_duration(_idle_for(claim)),
         show_readings(claim.usage.gpus if claim.usage else ())[1],

@@ -97,6 +97,7 @@ class Fitting:
             for name in list(state.mixed_nodes if among is None else among):
                 yield self.placement_on(name)
                 yield from repeat(None, self._link_steps)
+                self._link_steps = 0
         # The search may have missed a node that changed during a pause.
         if state.notes.version != version:
             changed = state.notes.changed_since(version)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from datetime import datetime
+from typing import Any
 
 import msgspec
 from msgspec.structs import replace
@@ -79,17 +80,21 @@ async def take(
             elif job:
                 _add_event(job, members, event)
         if job:
-            end_us = to_us(job.ended_at) if job.ended_at else FOREVER
-            names = id_, job.spec.task, job.spec.owner
-            job_rows.append((job.position, *names, end_us, _encode(job).decode()))
-            member_rows += [
-                (id_, index, member.state, _encode(member).decode())
-                async for index, member in pace(members.items())
-            ]
+            job_rows.append(job_row(job))
+            member_rows += [member_row(id_, *each) async for each in pace(members.items())]
     for some in chunks(job_rows, ROWS_AT_ONCE):
         await database.insert(connection, jobs, some)
     for rows in chunks(member_rows, ROWS_AT_ONCE):
         await database.insert(connection, job_members, rows)
+
+
+def job_row(job: JobHistory) -> tuple[Any, ...]:
+    end_us = to_us(job.ended_at) if job.ended_at else FOREVER
+    return job.position, job.id, job.spec.task, job.spec.owner, end_us, _encode(job).decode()
+
+
+def member_row(job: str, index: int, member: MemberHistory) -> tuple[Any, ...]:
+    return job, index, member.state, _encode(member).decode()
 
 
 async def _pop_members(

@@ -1,6 +1,7 @@
 """Corrects the times in the history tables after the ledger's clock has been set back."""
 
 from collections.abc import Iterable, Sequence
+from datetime import datetime
 from typing import Any
 
 from msgspec.structs import replace
@@ -10,12 +11,13 @@ from sqlalchemy.ext.asyncio import AsyncConnection
 from gpuledger.core.model.log_gaps import Gap
 from gpuledger.core.state.clock_changes import Correction
 from gpuledger.core.state.packed import from_us, to_us
+from gpuledger.core.steps import chunks
 from gpuledger.store import schema
 from gpuledger.store.database import Database
-from gpuledger.store.history.tables import claim_history
+from gpuledger.store.history.tables import claim_history, job_history
 from gpuledger.store.history.tables.claim_history import ClaimHistory
 from gpuledger.store.log import PAGE
-from gpuledger.store.schema import FOREVER, claims
+from gpuledger.store.schema import FOREVER, claims, job_members, jobs
 
 _TIME_COLUMNS = {
     schema.holdings: ("reserved_us",),
@@ -47,6 +49,32 @@ async def correct_tables(
         rows = [claim_history.claim_row(history, jumps) for history in corrected]
         await database.insert(connection, claims, rows)
         after = found[-1][0]
+    await _correct_jobs(database, connection, correction, first_wrong)
+
+
+async def _correct_jobs(
+    database: Database, connection: AsyncConnection, correction: Correction, first_wrong: int
+) -> None:
+    def true(time: datetime | None) -> datetime | None:
+        return time and correction.time(time)
+
+    ids = await connection.scalars(select(jobs.c.id).where(jobs.c.end_us >= first_wrong))
+    for id_ in ids.all():
+        popping = delete(jobs).where(jobs.c.id == id_).returning(jobs.c.body)
+        job = job_history.parse_job((await connection.execute(popping)).scalar_one())
+        job.submitted_at = correction.time(job.submitted_at)
+        job.started_at, job.ended_at = true(job.started_at), true(job.ended_at)
+        await database.insert(connection, jobs, [job_history.job_row(job)])
+
+        its = delete(job_members).where(job_members.c.job == id_)
+        found = await connection.execute(its.returning(job_members.c.member, job_members.c.body))
+        for some in chunks(found, PAGE):
+            rows = []
+            for index, body in some:
+                member = job_history.parse_member(body)
+                times = {"started_at": true(member.started_at), "ended_at": true(member.ended_at)}
+                rows.append(job_history.member_row(id_, index, replace(member, **times)))
+            await database.insert(connection, job_members, rows)
 
 
 def redated(history: ClaimHistory, corrections: Iterable[Correction]) -> ClaimHistory:

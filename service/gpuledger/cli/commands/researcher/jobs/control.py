@@ -45,7 +45,8 @@ def wait(names: tuple[str, ...], timeout: float | None, as_json: bool) -> None:
     \b
     gpuledger wait train && echo done
     """
-    client, deadline, statuses = connect.client(), monotonic() + (timeout or inf), []
+    client, statuses = connect.client(), []
+    deadline = inf if timeout is None else monotonic() + timeout
     # All are looked up first, since a name can come to mean a newer job.
     for found in [client.run(job_flows.find(name)) for name in names]:
         try:
