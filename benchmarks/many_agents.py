@@ -71,17 +71,17 @@ class Agent:
         while True:
             try:
                 with suppress(OSError, EOFError):
-                    await self._tell("report", self._report, REPORT_REPLY_SECONDS)
+                    pulse = await self._tell("report", self._report, REPORT_REPLY_SECONDS)
                     self.is_in_step = True
-                    await self._follow()
+                    await self._follow(pulse)
             finally:
                 self.is_in_step = False
                 self._connection.close()
             await asyncio.sleep(sync.RETRY_SECONDS * random.uniform(0.2, 1))
 
-    async def _follow(self):
+    async def _follow(self, pulse):
         """As `ServiceSync._follow_claims` does."""
-        poll, due = {}, monotonic()
+        poll, due = self._readings, monotonic() + sync.first_pause(pulse)
         while True:
             seconds = poll.get("wait", 0) + POLL_REPLY_SECONDS
             polled = await self._tell("poll", {"supervisor": self.name, **poll}, seconds)

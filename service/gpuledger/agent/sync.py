@@ -31,8 +31,12 @@ logger = logging.getLogger(__name__)
 
 
 def heartbeat_pause(pulse: Pulse) -> float:
-    """Shortened at random, so that agents that return together stop calling together."""
     return max(min(pulse.interval, FRESH_SECONDS), pulse.spacing) * random.uniform(0.8, 1)
+
+
+def first_pause(pulse: Pulse) -> float:
+    """Agents that return together, as after a takeover, would otherwise go on calling in waves."""
+    return heartbeat_pause(pulse) * random.random()
 
 
 class ServiceSync:
@@ -96,13 +100,13 @@ class ServiceSync:
 
         self._accept(pulse)
         observing = [self.observer.keep_reporting(self._service)] if self.observer else []
-        loops = self._follow_claims(), self._send_changes(report, pulse.interval)
+        loops = self._follow_claims(pulse), self._send_changes(report, pulse.interval)
         await first_to_end(*loops, self._service.report_wanted.wait(), *observing)
 
-    async def _follow_claims(self) -> None:
+    async def _follow_claims(self, pulse: Pulse) -> None:
         """Each poll is a heartbeat too, and lasts until the next readings are due."""
-        running, due = self._supervisor.live(), monotonic()
-        assignments = polled = await self._poll(HeartbeatReport())
+        running, due = self._supervisor.live(), monotonic() + first_pause(pulse)
+        assignments = polled = await self._poll(self._monitor.heartbeat())
         # A service that still wants our report may run on a backup, so it is not obeyed.
         while self._accept(polled) and self._supervisor.follow(assignments, running):
             self._jobs.follow(assignments.claims)

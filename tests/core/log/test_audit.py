@@ -73,6 +73,11 @@ def test_two_holders_fail_even_in_a_sound_chain():
     assert (found.position, found.reason[:11]) == (HEAD.position + 1, "two holders")
 
 
+def test_forgetting_an_unknown_identity_is_a_fault_and_no_crash():
+    ((_, entry),) = chain.seal(HEAD, [ev.IdentityForgotten("nobody")], ADMIN, LEDGER.now)
+    assert "no identity" in fault([*LINES, export.write([entry])]).reason
+
+
 def test_an_unknown_event_stops_the_replay_with_advice():
     bodies = [entry.body.replace("claim.assigned", "claim.teleported") for entry in LEDGER.entries]
     found = fault(rechained(bodies))

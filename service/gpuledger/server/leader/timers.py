@@ -25,6 +25,7 @@ STALL_SECONDS = 2.0
 RETURN_SECONDS = 2  # for an agent to connect and report, once it has given up on a call
 REPORT_SECONDS = 5  # how long waiters from before our start wait for agents' reports
 SLICE_SECONDS = 0.002
+NODES_IN_A_TICK = 2500  # a larger fleet is checked for silence less often
 SCANNED_AT_ONCE, DECIDED_AT_ONCE = 256, 32
 
 logger = logging.getLogger(__name__)
@@ -138,7 +139,7 @@ class Timers:
     async def _mark_silent(self) -> None:
         writer = self._writer
         while True:
-            await asyncio.sleep(TICK_SECONDS)
+            await asyncio.sleep(TICK_SECONDS * max(1, len(writer.state.nodes) / NODES_IN_A_TICK))
             names = list(writer.state.nodes) if self._may_time_out() else []
             async for some in self.pace(chunks(names, DECIDED_AT_ONCE)):
                 if self._may_time_out() and (last_seen := self._newly_silent(some)):
