@@ -137,12 +137,13 @@ async def test_a_busy_workers_heartbeat_does_not_check_its_whole_gang(large, mon
         leading.submit(cmd.SetQuota(SYSTEM, ("user", "*"), QuotaRequest(idle=60)))
         gang = await api.claim(nodes=MANY)
         asked = calls_of(monkeypatch, Readings, "idle_seconds")
-        await api.ok("POST", f"/v1/nodes/{gang['node']}/heartbeat")
+        path = f"/v1/nodes/{gang['node']}/heartbeat"
+        await api.ok("POST", path, {"claims": [ClaimReading(gang["id"], 0)]})
         assert len(asked) == 2
         for claim in leading.state.gang_of(leading.state.claims[gang["id"]]):
             reading = ClaimReading(claim.id, 0, idle_seconds=61)
             leading.state.readings.take(claim.node, [], [reading])
-        await api.ok("POST", f"/v1/nodes/{gang['node']}/heartbeat")
+        await api.ok("POST", path, {"claims": [ClaimReading(gang["id"], 0, idle_seconds=61)]})
         assert leading.state.claims[gang["id"]].found_idle_at
 
 

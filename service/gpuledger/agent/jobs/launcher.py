@@ -14,7 +14,7 @@ from gpuledger.agent.service.client import Service
 from gpuledger.agent.tasks.task import Task
 from gpuledger.agent.tasks.task_reports import RETRY_SECONDS
 from gpuledger.api.job_endings import NODE_FAULTS
-from gpuledger.api.requests.claims import ReleaseRequest, RunnerReport
+from gpuledger.api.requests.claims import RunnerReport
 from gpuledger.api.requests.jobs import JobRequest
 from gpuledger.api.runner_messages import Launch, NotStarted
 from gpuledger.api.views.claims import ClaimView
@@ -67,16 +67,9 @@ class JobLauncher:
         if refusal and refusal.report.code in NODE_FAULTS:
             details = {"claim": claim.id, "owner": claim.owner, "code": refusal.report.code}
             logger.warning("cannot start a job", extra={**details, "reason": refusal.detail})
-        request = ReleaseRequest(
-            cause="not_started", runner_report=refusal.report if refusal else None
-        )
         while claim.id not in self._tasks:  # a task releases its own claim
-            try:
-                await self._service.release(claim.id, request)
+            if await self._service.give_back(claim.id, refusal.report if refusal else None):
                 return
-            except CallFailed as error:
-                if not error.is_passing:
-                    return
             await asyncio.sleep(RETRY_SECONDS)
 
     async def _run(self, claim: ClaimView) -> NotStarted | None:

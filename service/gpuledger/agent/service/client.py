@@ -10,7 +10,7 @@ from gpuledger.agent.service import own_address
 from gpuledger.api.errors import Conflict, NotFound
 from gpuledger.api.protocol import CLOCK_HEADER, NODE_HEADER, POLL_REPLY_SECONDS, USER_HEADER
 from gpuledger.api.requests.body import Body
-from gpuledger.api.requests.claims import AssignRequest, ClaimRequest, ReleaseRequest
+from gpuledger.api.requests.claims import AssignRequest, ClaimRequest, ReleaseRequest, RunnerReport
 from gpuledger.api.requests.jobs import JobRequest
 from gpuledger.api.requests.reports import (
     CommandReport,
@@ -29,7 +29,7 @@ from gpuledger.api.views.jobs import JobView
 from gpuledger.client import flows
 from gpuledger.client.asynchronous import AsyncClient
 from gpuledger.client.endpoint import Endpoint, route
-from gpuledger.client.errors import Refused, Unreachable
+from gpuledger.client.errors import CallFailed, Refused, Unreachable
 from gpuledger.client.flows import Call
 from gpuledger.concurrency import within
 from gpuledger.core.model.claim import Rendezvous
@@ -150,6 +150,14 @@ class Service:
 
     async def release(self, claim: str, request: ReleaseRequest) -> ClaimView:
         return await self._change(claim, "release", request)
+
+    async def give_back(self, claim: str, report: RunnerReport | None = None) -> bool:
+        """Releases a claim that never started. False if it is worth trying again."""
+        try:
+            await self.release(claim, ReleaseRequest(cause="not_started", runner_report=report))
+        except CallFailed as error:
+            return not error.is_passing
+        return True
 
     async def _change(self, claim: str, action: str, body: Body) -> ClaimView:
         return cast(ClaimView, await self.client.send(flows.change_claim(claim, action, body)))

@@ -5,9 +5,8 @@ from contextlib import suppress
 
 from gpuledger.agent.service.client import Service
 from gpuledger.agent.system.processes import Process
-from gpuledger.api.requests.claims import ReleaseRequest
+from gpuledger.agent.tasks.task_reports import RETRY_SECONDS
 from gpuledger.api.views.claims import ClaimView
-from gpuledger.client.errors import CallFailed
 from gpuledger.concurrency import end
 
 
@@ -29,9 +28,10 @@ class PendingRuns:
             self._granted[claim] = view
 
         async def release_at_exit() -> None:
-            with suppress(CallFailed, OSError):
+            with suppress(OSError):
                 await process.ended()
-                await self._service.release(claim, ReleaseRequest(cause="not_started"))
+                while not await self._service.give_back(claim):
+                    await asyncio.sleep(RETRY_SECONDS)  # or it could be granted with nobody there
             del self._watchers[claim]
             self._granted.pop(claim, None)
 
