@@ -6,6 +6,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from functools import partial
 
 from gpuledger.client.blocking import Client
 from gpuledger.client.endpoint import Endpoint
@@ -18,6 +19,7 @@ from harness.waiting import until
 
 CROWD = 4  # tasks, which is more than a node has room for
 WAITER_SECONDS = 15
+UNDER_FAULTS_SECONDS = 60  # which is how long an unused reservation lasts
 
 
 class Export:
@@ -105,7 +107,14 @@ def restored(kind, scene):
             is_over.set()
     for each in crowd:
         each.result()
-    scene.await_tasks(len(site.agents), "after a restore", restore.ended)
+    tasks_start = partial(scene.await_tasks, len(site.agents), "after a restore", restore.ended)
+    try:
+        tasks_start(seconds=UNDER_FAULTS_SECONDS)
+    except TimeoutError:
+        # Reservations in the backup, whose `run` has gone since, can fill a node until they expire.
+        # Nothing expires until a leader has lasted a node timeout, so the services get some peace.
+        with site.services_turn:
+            tasks_start()
     told.revoked[token] = until(lambda: _status_for(site, secret), "an answer to a token", 120)
     yield has_missed
 

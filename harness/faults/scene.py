@@ -20,11 +20,11 @@ class Scene(NamedTuple):
         replies, since = self.told.replies, len(self.told.replies)
         until(lambda: len(replies) > since + 8, f"replies {when}", PATIENCE_SECONDS)
 
-    def await_tasks(self, nodes, when, since=None):
+    def await_tasks(self, nodes, when, since=None, seconds=PATIENCE_SECONDS):
         """Until tasks that were asked for since then have started on so many nodes."""
         since = since or time.time()
         until(
             lambda: len({n for n, _, at in self.told.starts[-200:] if at > since}) >= nodes,
             f"tasks to start {when}",
-            PATIENCE_SECONDS,
+            seconds,
         )
