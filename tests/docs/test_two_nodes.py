@@ -23,7 +23,7 @@ pytestmark = [pytest.mark.needs("root", "v2", "systemd", "ip"), pytest.mark.time
 
 STEPS = steps_of((DOCS / "tutorials/two-nodes.md").read_text())
 INSTALL = STEPS[0][1]
-UPGRADE = next(commands for _, commands, _ in STEPS if "--upgrade" in commands)
+UPGRADE = next(commands for _, commands, _ in STEPS if "install --upgrade " in commands)
 
 
 @pytest.fixture

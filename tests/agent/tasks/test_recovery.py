@@ -95,7 +95,10 @@ def test_killing_only_the_wrapper_frees_nothing_until_the_workload_ends(machine)
 def test_a_crash_after_any_step_leaks_no_gpu_and_no_cgroup(machine, step):
     machine.serve(None, "--node-timeout", "4s")
     crashing = machine.start_agent(program=[*CRASHING, step])
-    machine.spawn("run", "--for", "5s", "true").communicate(timeout=60)
+    leaves_one_to_kill = "sleep 60 >/dev/null 2>&1 &"
+    machine.spawn("run", "--for", "5s", "--", "sh", "-c", leaves_one_to_kill).communicate(
+        timeout=60
+    )
     assert crashing.process.wait(30) == 9
     machine.start_agent()
     in_step(machine, ["free"] * 4)
