@@ -5,6 +5,7 @@ import shutil
 import signal
 import sqlite3
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from datetime import UTC, datetime
 
@@ -17,6 +18,7 @@ from tests.support.machine import ALICE, VERSIONS
 pytestmark = pytest.mark.needs("root")
 
 CRASHING = [sys.executable, ROOT / "tests" / "support" / "crashing.py"]
+STALE_REPORT = [sys.executable, ROOT / "tests" / "support" / "stale_report.py"]
 
 
 def in_step(machine, states):
@@ -177,6 +179,36 @@ def test_a_restored_backup_kills_nothing_and_the_break_shows(machine):
     assert (unknown.open_minors(), extended.open_minors()) == ([0], [1])
     assert "BREAK IN THE LOG" in machine.cli("status").stdout
     assert "no GPU ever had two holders" in machine.as_admin("audit", "verify").stdout
+
+
+@pytest.mark.parametrize("has_ended", [False, True])
+def test_a_task_is_recovered_though_the_first_report_after_a_restore_predates_it(
+    machine, has_ended
+):
+    service, trigger = machine.serve(), machine.directory / "trigger"
+    ledger, backup = service.directory / "ledger.db", machine.directory / "backup"
+    agent = machine.start_agent(program=[*STALE_REPORT, trigger])
+    lease = machine.cli("reserve", "--gpus", "4", "--for", "1h").stdout.strip()
+    with ThreadPoolExecutor() as pool:
+        waiter = pool.submit(machine.job, "--timeout", "1m")
+        until(lambda: machine.events("claim.queued"), "a claim to wait")
+        copy_ledger(ledger, backup)
+        machine.cli("release", lease)
+    job = waiter.result()
+
+    service.kill()
+    if has_ended:
+        job.finish(3)
+    with agent.frozen():
+        copy_ledger(backup, ledger)
+        trigger.touch()
+        service.start()
+        machine.admin.call("POST", f"/v1/claims/{lease}/release", dict, {})
+
+    until(lambda: machine.claim(job.claim)["assigned_at"], "its start to be recorded again")
+    if not has_ended:
+        job.finish(3)
+    assert machine.released(job.claim)["exit_status"] == 3
 
 
 @pytest.mark.slow

@@ -90,6 +90,21 @@ def test_a_release_that_overtakes_the_report_does_not_lose_the_task(ledger, wait
     assert claim.id in [fact.claim for fact in facts if isinstance(fact, ev.ClaimAssigned)]
 
 
+@pytest.mark.parametrize("waits", [False, True])
+def test_a_release_after_a_report_that_predates_the_task_does_not_lose_it(ledger, waits):
+    first = ledger.reserve(gpus=1, node="n1", transient=True)
+    claim = ledger.join(gpus=1, node="n1", transient=True) if waits else first
+    ledger.report("n1")
+    with pytest.raises(Conflict, match="report"):
+        ledger.release(claim, agent_of("n1"), cause="exited")
+
+
+def test_a_reservation_that_a_reboot_caught_before_its_start_can_be_released(ledger):
+    claim = ledger.reserve(gpus=1, node="n1", transient=True)
+    ledger.release(claim, agent_of("n1"), cause="reboot")
+    assert ledger.states("n1") == ["free"]
+
+
 def test_a_task_whose_start_is_recorded_late_keeps_the_time_that_it_asked_for(ledger):
     """As when the backup was taken while the ledger's time was a day ahead."""
     earlier = ledger.enforce(ledger.reserve(gpus=1))

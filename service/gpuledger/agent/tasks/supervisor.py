@@ -157,7 +157,8 @@ class Supervisor:
                     task.stop(f"is over, {hold.reason}", None, "forced")
             elif hold.supervisor == self._journal.supervisor_id:
                 complete = False  # a report that omits the claim lifts its hold
-        known = {c.id for c in assignments.claims} | {hold.claim for hold in assignments.holds}
+        known = {claim.id for claim in assignments.claims if claim.supervisor}  # as started
+        known.update(hold.claim for hold in assignments.holds)
         return complete and all(task.id in known for task in self.live() if task in running_before)
 
     async def _plan(self, start: Start, claim: ClaimView) -> tuple[Workload, StartPlan]:

@@ -58,8 +58,11 @@ class TaskReports:
                 await self._service.release(record.claim.id, _request(record, is_late))
                 self.is_released = True
             except CallFailed as error:
-                self.is_unknown_to_service = isinstance(error, Refused) and error.status == 404
+                status = error.status if isinstance(error, Refused) else None
+                self.is_unknown_to_service = status == 404
                 self.is_released = self.is_unknown_to_service and not record.assigned
+                if status == 409 and record.assigned:  # a restore has lost its start
+                    self._service.report_wanted.set()
             self.release_tried.set()
             if not self.is_released:
                 await asyncio.sleep(RETRY_SECONDS)

@@ -89,9 +89,8 @@ def release(state: ServiceState, command: cmd.Release, now: datetime) -> list[Fa
         if command.claim not in state.on_node.get(hold.node, ()):
             return facts
     claim = _live(state, caller, command.claim)
-    has_run = request.cause in ("exited", "reboot")
-    if has_run and not claim.supervisor and caller.role == "agent" and caller.node in state.awaited:
-        # A restore lost the task's start. If it were released now, the agent would forget the task.
+    if caller.role == "agent" and _has_lost_start(state, claim, command):
+        # If it were released now, the agent would forget the task.
         raise Conflict(f"claim {claim.id} has not started, by the log; send the report first")
     if claim.is_granted and caller.role == "agent":
         _require_own_grant(claim)
@@ -107,6 +106,16 @@ def release(state: ServiceState, command: cmd.Release, now: datetime) -> list[Fa
     leads_a_gang = claim.queued_at and claim.gang == claim.id and not request.force
     ending = (leads_a_gang and _unused_gang(state, claim)) or [claim]
     return [fact for each in ending for fact in _release_on_request(state, each, request)]
+
+
+def _has_lost_start(state: ServiceState, claim: Claim, command: cmd.Release) -> bool:
+    """Whether the claim's task ran, though a restore has left the claim unassigned."""
+    if claim.supervisor:
+        return False
+    if command.caller.node in state.awaited:
+        return command.request.cause in ("exited", "reboot")
+    # The node has reported, but it may have made that report before the task started.
+    return claim.transient and command.request.cause == "exited"
 
 
 def release_task(state: ServiceState, command: cmd.ReleaseTask, now: datetime) -> list[Fact]:
