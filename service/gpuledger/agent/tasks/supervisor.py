@@ -149,7 +149,7 @@ class Supervisor:
                 elif _is_later(claim.expires_at, task.record.claim.expires_at):
                     task.update(expires_at=claim.expires_at)
                 task.forward_warning(claim.warning)
-        complete = not any(task.reports.is_unknown_to_service for task in self.tasks.values())
+        complete = True
         for hold in assignments.holds:
             if task := self.tasks.get(hold.claim):
                 task.released_in_log.set()

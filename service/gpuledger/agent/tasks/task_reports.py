@@ -21,7 +21,7 @@ logger = logging.getLogger(__name__)
 
 class TaskReports:
     def __init__(self, record: TaskRecord, service: Service, save: Callable[[], None]) -> None:
-        self.is_released = self.is_unknown_to_service = False
+        self.is_released = False
         self.release_tried = asyncio.Event()
         self._record, self._service, self._save = record, service, save
         self._sending = asyncio.Lock()
@@ -59,10 +59,9 @@ class TaskReports:
                 self.is_released = True
             except CallFailed as error:
                 status = error.status if isinstance(error, Refused) else None
-                self.is_unknown_to_service = status == 404
-                self.is_released = self.is_unknown_to_service and not record.assigned
-                if status == 409 and record.assigned:  # a restore has lost its start
+                if status in (404, 409) and record.assigned:  # a restore lost it, or its start
                     self._service.report_wanted.set()
+                self.is_released = status == 404 and not record.assigned
             self.release_tried.set()
             if not self.is_released:
                 await asyncio.sleep(RETRY_SECONDS)
