@@ -5,7 +5,8 @@ import asyncio
 import tempfile
 import threading
 from datetime import timedelta
-from statistics import median
+from itertools import cycle, islice
+from statistics import median, quantiles
 from time import perf_counter
 
 from benchmarks import long_log
@@ -61,21 +62,27 @@ def _one_close(service):
     return usage, close, max(peak) - before, max(latencies), len(latencies)
 
 
-def budgets(scratch, cluster, rounds):
-    """One service, whose user has a budget in every other round."""
+def budgets(scratch, cluster, pairs):
+    """One service, whose user has a budget in one round of each pair."""
     with Service(scratch, cluster.create_database()) as service:
         alibaba.register(service.admin)
-        token, ratios, quota = service.issue("benchmark"), [], "/v1/quotas/user/benchmark"
-        for _ in range(rounds):
-            without = durable_load(service, token, 64, 2).rate
-            service.admin.call("PUT", quota, dict, {"budget": 10**6})
-            ratios.append(without / durable_load(service, token, 64, 2).rate)
-            service.admin.call("DELETE", quota, dict)
-    added = median(ratios) - 1
-    spread = f"{min(ratios) - 1:+.0%} to {max(ratios) - 1:+.0%}"
-    print(
-        f"a budget adds {added:+.1%} to a claim and its release ({spread}): {verdict(added < 0.05)}"
-    )
+        token, quota = service.issue("benchmark"), "/v1/quotas/user/benchmark"
+
+        def rate(has_budget):
+            if has_budget:
+                service.admin.call("PUT", quota, dict, {"budget": 10**6})
+            found = durable_load(service, token, 64, 1).rate
+            if has_budget:
+                service.admin.call("DELETE", quota, dict)
+            return found
+
+        added = []
+        for order in islice(cycle([(False, True), (True, False)]), pairs):  # so that drift cancels
+            rates = {has_budget: rate(has_budget) for has_budget in order}
+            added.append(rates[False] / rates[True] - 1)
+    lower, middle, upper = quantiles(added)
+    print(f"a budget adds {middle:+.1%} to a claim and its release ", end="")
+    print(f"(quartiles {lower:+.0%} and {upper:+.0%}): {verdict(middle < 0.05)}")
 
 
 def main():
@@ -86,7 +93,7 @@ def main():
         with tempfile.TemporaryDirectory() as scratch, running_cluster() as cluster:
             closing(scratch, cluster, events, 3)
     with tempfile.TemporaryDirectory() as scratch, running_cluster() as cluster:
-        budgets(scratch, cluster, 15)
+        budgets(scratch, cluster, 100)
 
 
 if __name__ == "__main__":

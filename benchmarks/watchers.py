@@ -11,13 +11,14 @@ import timeit
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from statistics import median
-from time import perf_counter
+from time import perf_counter, sleep
 from urllib.request import Request, urlopen
 
 from benchmarks.bench_ledger import BenchLedger
 from benchmarks.load import durable_load
 from gpuledger.api.requests.claims import ClaimRequest
 from gpuledger.core.log.events import ClaimReleased
+from gpuledger.server.http.pacing import QUIET_AFTER_SECONDS
 from gpuledger.server.metrics.meters import Meters
 from harness import alibaba
 from harness.daemons import Service
@@ -95,6 +96,8 @@ def main():
         fill(service)
         token = service.issue("benchmark")
         send_readings(service)
+        fetch(service, WATCHED[0])  # it sees that the log has grown, so readers rest for a while
+        sleep(QUIET_AFTER_SECONDS)
         alone = {path: median(fetch(service, path) for _ in range(5)) for path in WATCHED}
         for _ in range(given.rounds):
             send_readings(service)
