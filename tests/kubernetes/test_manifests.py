@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import socket
 from pathlib import Path
 
 import pytest
@@ -73,6 +74,12 @@ def overlay(cluster):
     return directory, nvml
 
 
+def is_routed():
+    with socket.socket() as probe:
+        probe.settimeout(1)
+        return probe.connect_ex((ADDRESS, 7420)) == 0
+
+
 class Installed:
     def __init__(self, cluster):
         self.cluster = cluster
@@ -102,6 +109,7 @@ class Installed:
     def wait_until_ready(self):
         for each in ("statefulset/gpuledger", "daemonset/gpuledger-agent"):
             self.cluster.kubectl("rollout", "status", *OURS, each, "--timeout=240s")
+        until(is_routed, "kube-proxy to route to the ready pod", 120)
 
     def execute(self, pod, *words):
         return self.cluster.kubectl("exec", *OURS, pod, "--", "gpuledger", *words)
