@@ -2,11 +2,11 @@
 
 import argparse
 import logging
-import os
 import time
 from pathlib import Path
 
 from gpuledger.agent.system import processes
+from harness.daemons import cpu_seconds
 from tests.support.machine import Machine
 from tests.support.standin_nvml import Driver
 
@@ -18,19 +18,16 @@ def megabytes(pids, field):
     return sum(int(text.partition(f"\n{field}:")[2].split()[0]) for text in texts) * 1024 / 1e6
 
 
-def cpu_seconds(agent):
-    """With that of the NVML workers that it has replaced."""
-    stats = (Path(f"/proc/{member.pid}/stat").read_text() for member in agent.family())
-    ticks = (int(field) for stat in stats for field in stat.rpartition(")")[2].split()[11:15])
-    return sum(ticks) / os.sysconf("SC_CLK_TCK")
+def family_cpu_seconds(agent):
+    return sum(cpu_seconds(member.pid) for member in agent.family())
 
 
 def cost_of(agent, seconds):
     """The share of a core that it and its children use, their megabytes, and how many they are."""
     process = processes.Process.find(agent.process.pid)
-    before = cpu_seconds(process)
+    before = family_cpu_seconds(process)
     time.sleep(seconds)
-    cpu = (cpu_seconds(process) - before) / seconds
+    cpu = (family_cpu_seconds(process) - before) / seconds
     pids = [member.pid for member in process.family()]
     return cpu, megabytes(pids, "Rss"), len(pids)
 

@@ -25,7 +25,7 @@ from gpuledger.agent.service.client import REPORT_REPLY_SECONDS
 from gpuledger.api.protocol import CLOCK_HEADER, NODE_HEADER, POLL_REPLY_SECONDS
 from gpuledger.api.views.fleet import Polled
 from gpuledger.server.http.connection_limits import ConnectionLimits
-from harness.daemons import Service
+from harness.daemons import Service, cpu_seconds
 from harness.postgres import running_cluster
 
 NODE_TIMEOUT = 30  # the default
@@ -135,11 +135,14 @@ async def measure(service, count, seconds):
     running = [asyncio.create_task(agent.run()) for agent in agents]
     await all_in_step(agents)
     await asyncio.sleep(seconds / 3)
+    began, used = monotonic(), cpu_seconds(service.process.pid)
     cuts = quantiles(await delays(lambda: Connection(port, service.token), agents, seconds), n=100)
+    busy = (cpu_seconds(service.process.pid) - used) / (monotonic() - began)
     print(
         f"{count:,} agents: a change arrives in {cuts[49]:.1f} ms, at p99 {cuts[98]:.1f} ms:",
         verdict(cuts[98] <= 100),
     )
+    print(f"meanwhile the service takes {busy:.0%} of a core")
     peak = service.peak_mib()
 
     await asyncio.to_thread(service.kill)

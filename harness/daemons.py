@@ -126,6 +126,12 @@ def peak_mib(pid):
     return _mib(pid, "VmHWM")
 
 
+def cpu_seconds(pid):
+    """The process's processor time, with that of its children that have ended."""
+    fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
+    return sum(map(int, fields[11:15])) / os.sysconf("SC_CLK_TCK")
+
+
 def resident_mib(pid):
     return _mib(pid, "VmRSS")
 
