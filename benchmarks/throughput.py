@@ -15,7 +15,7 @@ BATCH, BATCH_CONNECTIONS = 100, 4  # as many connections as one caller has slots
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seconds", type=int, default=5)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=15)
     given = parser.parse_args()
 
     with (
