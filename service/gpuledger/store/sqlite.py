@@ -163,6 +163,8 @@ class _Appender:
                 )
 
     async def _check_head(self, head: Head) -> None:
+        # Read the file, not cached pages: `writing` misses a backup copied over it during a write.
+        await self._connection.execute_fetchall("PRAGMA shrink_memory")
         rows = await self._connection.execute_fetchall(
             "SELECT position, hash FROM events ORDER BY position DESC LIMIT 1"
         )

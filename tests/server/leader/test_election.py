@@ -2,6 +2,7 @@
 
 import asyncio
 import shutil
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -68,8 +69,9 @@ async def test_a_log_cut_short_under_a_live_service_is_not_forked(api):
 
 
 @pytest.mark.parametrize("put_back", [shutil.move, shutil.copyfile])
+@pytest.mark.parametrize("is_during_a_write", [False, True])
 async def test_an_sqlite_file_put_back_under_a_live_service_is_noticed(
-    quick_api, tmp_path, put_back
+    quick_api, tmp_path, put_back, is_during_a_write
 ):
     api, file = quick_api, Path(quick_api.database.name)
 
@@ -83,7 +85,8 @@ async def test_an_sqlite_file_put_back_under_a_live_service_is_noticed(
     for _ in range(50):
         await api.act(await api.claim(), "release")
     await eventually(at_rest)
-    put_back(tmp_path / "backup", file)
+    async with api.database.writing() if is_during_a_write else nullcontext():
+        put_back(tmp_path / "backup", file)
     assert await eventually(lambda: breaks(api))
     later = await api.claim()
     await api.restart()
