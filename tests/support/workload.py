@@ -70,6 +70,9 @@ ORDERS = {
     "exit": lambda status: sys.exit(int(status)),
 }
 
+# Python's own handler misses a Ctrl-C that comes just before the read blocks.
+if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
 print(json.dumps({"pid": os.getpid(), "environment": dict(os.environ)}), flush=True)
 for line in sys.stdin:
     order, *arguments = line.split()
